@@ -1,0 +1,160 @@
+"""The public KDA functions: FLA's arguments in, one description of the call out."""
+
+import itertools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.kda import op
+from tilewright.kda.check import check_boundaries
+from tilewright.kda.problem import Inputs, Options
+from tilewright.kda.slabs import cdiv
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: None = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int = 64,
+    transpose_state_layout: bool | None = None,
+    backend: str = "auto",
+    batch_invariant: bool = False,
+) -> tuple[Any, ...]:
+    """Kimi Delta Attention over whole sequences, with the signature and meaning of FLA 0.6's `chunk_kda`.
+
+    For each value head and token, with a state `S` of shape [K, V]:
+
+        S = diag(exp(g)) S;    S += k (beta (v - S^T k))^T;    o = scale S^T q
+
+    Args:
+        q, k: [B, T, H, K].
+        v: [B, T, HV, V]. Value head `j` uses q and k of head `j // (HV / H)`.
+        g: [B, T, HV, K]. The log decay, at most 0; or with `use_gate_in_kernel` the gate's input.
+        beta: [B, T, HV]. The writing strength; or with `use_beta_sigmoid_in_kernel` its logit.
+        scale: `K ** -0.5` by default.
+        initial_state: [N, HV, K, V] for N sequences; zeros by default. It is never written.
+        output_final_state: Return the final states, in float32, instead of None.
+        use_qk_l2norm_in_kernel: Divide q and k by `sqrt(sum(x^2) + 1e-6)`.
+        use_gate_in_kernel: The log decay is `-exp(A_log) * softplus(g + dt_bias)`, or with `lower_bound`
+            it is `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`. Without this flag, those three
+            arguments are ignored.
+        use_beta_sigmoid_in_kernel: The writing strength is `sigmoid(beta)`.
+        allow_neg_eigval: It is `2 * sigmoid(beta)` instead.
+        return_intermediate_states: Also return the state that enters every `chunk_size`-th token of each
+            sequence, as [B, NT, HV, K, V] in k's dtype. With `cu_seqlens` this synchronises once to
+            find NT, unless `cu_seqlens_cpu` or `use_graph` is given.
+        state_v_first: All states end in [V, K] instead of [K, V].
+        cu_seqlens: [N + 1], int32 or int64: the boundaries of N sequences packed into a batch of 1.
+            Rows outside them are padding, and their output is zero.
+        A_log: [HV]; zeros by default.
+        dt_bias: [HV * K] or [HV, K]; zeros by default.
+        backend: "auto" for the fastest that takes the call, "triton" or "torch".
+        batch_invariant: Ask that a sequence's bits do not depend on the rest of its batch.
+        safe_gate, disable_recompute, max_num_seqs: Hints for FLA's kernels. They change no result.
+
+    Returns:
+        The output, [B, T, HV, V] in q's dtype; the final states or None; and the intermediate states
+        if they were asked for.
+    """
+    if cp_context is not None:
+        raise NotImplementedError("cp_context is not supported: Tilewright has no context parallelism yet")
+    if transpose_state_layout is not None:
+        state_v_first = _resolve_deprecated_layout(state_v_first, transpose_state_layout)
+    if safe_gate and use_gate_in_kernel and lower_bound is None:
+        raise ValueError(
+            "safe_gate with use_gate_in_kernel means the bounded gate, so it needs a lower_bound"
+        )
+    if not isinstance(chunk_size, int) or chunk_size <= 0 or chunk_size % 16:
+        raise ValueError(f"chunk_size must be a positive multiple of 16, got {chunk_size!r}")
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+
+    inputs = _tensors(Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens))
+    options = Options(
+        None if scale is None else float(scale),
+        bool(output_final_state),
+        bool(use_qk_l2norm_in_kernel),
+        bool(use_gate_in_kernel),
+        None if lower_bound is None else float(lower_bound),
+        bool(use_beta_sigmoid_in_kernel),
+        bool(allow_neg_eigval),
+        bool(state_v_first),
+        chunk_size if return_intermediate_states else 0,
+    )
+    if not return_intermediate_states:
+        return op.call(inputs, options, backend, 0)[:2]
+
+    chunks = _count_chunks(inputs, cu_seqlens_cpu, chunk_size, use_graph)
+    out, final_state, history = op.call(inputs, options, backend, len(q) * chunks)
+    assert history is not None
+    return out, final_state, history.unflatten(0, (len(q), chunks))
+
+
+def _resolve_deprecated_layout(state_v_first: bool, transpose_state_layout: bool) -> bool:
+    if state_v_first:
+        raise ValueError("pass state_v_first or its old name transpose_state_layout, not both")
+    warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=3)
+    return transpose_state_layout
+
+
+def _tensors(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
+    """Refuses what is no tensor, and packs the small vectors that kernels read without strides."""
+    for index, x in enumerate(inputs):
+        if not isinstance(x, Tensor) and (x is not None or index < 5):
+            raise TypeError(f"{Inputs._fields[index]} must be a torch.Tensor, got {type(x).__name__}")
+    q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens = inputs
+    return Inputs(q, k, v, g, beta, _packed(A_log), _packed(dt_bias), initial_state, _packed(cu_seqlens))
+
+
+def _packed(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def _count_chunks(
+    inputs: Inputs[Tensor], cu_seqlens_cpu: Tensor | None, chunk_size: int, use_graph: bool
+) -> int:
+    """NT, the number of intermediate states in one batch entry."""
+    if inputs.q.ndim != 4 or (inputs.cu_seqlens is not None and inputs.cu_seqlens.ndim != 1):
+        return 0  # the call's checks will say what is wrong
+    tokens = inputs.q.shape[1]
+    if inputs.cu_seqlens is None:
+        return cdiv(tokens, chunk_size)
+    if use_graph:
+        return max(cdiv(tokens, chunk_size) + len(inputs.cu_seqlens) - 2, 0)
+    if cu_seqlens_cpu is not None and cu_seqlens_cpu.shape != inputs.cu_seqlens.shape:
+        raise ValueError(
+            f"cu_seqlens_cpu must have the shape of cu_seqlens, {list(inputs.cu_seqlens.shape)}, "
+            f"got {list(cu_seqlens_cpu.shape)}"
+        )
+    source = inputs.cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu
+    if source.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "in a CUDA graph, return_intermediate_states needs use_graph=True or cu_seqlens_cpu"
+        )
+    boundaries = source.tolist()
+    check_boundaries("cu_seqlens" if cu_seqlens_cpu is None else "cu_seqlens_cpu", boundaries, tokens)
+    return sum(cdiv(end - start, chunk_size) for start, end in itertools.pairwise(boundaries))

@@ -1,0 +1,142 @@
+"""Checks the tensors of a KDA call against each other, and describes the call. Reads no contents."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from tilewright.kda.problem import Gate, Inputs, Options, Problem
+from tilewright.runtime.tensors import TensorSpec
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+
+def check(specs: Inputs[TensorSpec], options: Options) -> Problem:
+    _check_dtypes_and_devices(specs)
+    _check_tokens(specs)
+    batch, tokens, heads, key_dim = specs.q.shape
+    value_heads, value_dim = specs.v.shape[2:]
+    _check_gate_parameters(specs, value_heads, key_dim)
+    problem = Problem(
+        specs=specs,
+        batch=batch,
+        tokens=tokens,
+        sequences=_count_sequences(specs),
+        heads=heads,
+        value_heads=value_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        scale=key_dim**-0.5 if options.scale is None else options.scale,
+        normalize=options.use_qk_l2norm_in_kernel,
+        gate=_gate_form(options),
+        lower_bound=options.lower_bound or 0.0,
+        beta_ceiling=_beta_ceiling(options),
+        state_v_first=options.state_v_first,
+        output_final_state=options.output_final_state,
+        history_spacing=options.history_spacing,
+    )
+    if specs.initial_state is not None:
+        axes = "[N, HV, V, K]" if options.state_v_first else "[N, HV, K, V]"
+        _expect_shape("initial_state", specs.initial_state, axes, problem.state_shape)
+    return problem
+
+
+def check_boundaries(name: str, boundaries: list[int], tokens: int) -> None:
+    """For sequence boundaries that are on the host anyway. On a GPU the kernels clamp them instead."""
+    previous = 0
+    for index, boundary in enumerate(boundaries):
+        if not previous <= boundary <= tokens:
+            raise ValueError(
+                f"{name} must never decrease and must lie between 0 and T = {tokens}, "
+                f"got {name}[{index}] = {boundary}" + (f" after {previous}" if index else "")
+            )
+        previous = boundary
+
+
+def _check_dtypes_and_devices(specs: Inputs[TensorSpec]) -> None:
+    for name, spec in specs._asdict().items():
+        if spec is None:
+            continue
+        allowed = INDICES if name == "cu_seqlens" else FLOATS
+        if spec.dtype not in allowed:
+            raise TypeError(f"{name} must have one of the dtypes {list(allowed)}, got {spec.dtype}")
+        if spec.device != specs.q.device:
+            raise ValueError(f"{name} must be on q's device, {specs.q.device}, got {spec.device}")
+
+
+def _check_tokens(specs: Inputs[TensorSpec]) -> None:
+    for name, spec, axes in (("q", specs.q, "[B, T, H, K]"), ("v", specs.v, "[B, T, HV, V]")):
+        if len(spec.shape) != 4 or spec.shape[2] == 0 or spec.shape[3] == 0:
+            raise ValueError(
+                f"{name} must have shape {axes}, with heads and channels, got {list(spec.shape)}"
+            )
+    batch, tokens, heads, key_dim = specs.q.shape
+    value_heads, value_dim = specs.v.shape[2:]
+    _expect_shape("k", specs.k, "[B, T, H, K]", specs.q.shape)
+    _expect_shape("v", specs.v, "[B, T, HV, V]", (batch, tokens, value_heads, value_dim))
+    if value_heads % heads != 0:
+        raise ValueError(f"v must have a multiple of q's {heads} heads, got {value_heads}")
+
+    def rows(spec: TensorSpec) -> int:
+        """Servers pad g and beta past q when they capture a packed batch in a graph."""
+        padded = specs.cu_seqlens is not None and len(spec.shape) > 1 and spec.shape[1] > tokens
+        return spec.shape[1] if padded else tokens
+
+    _expect_shape("g", specs.g, "[B, T, HV, K]", (batch, rows(specs.g), value_heads, key_dim))
+    _expect_shape("beta", specs.beta, "[B, T, HV]", (batch, rows(specs.beta), value_heads))
+
+
+def _check_gate_parameters(specs: Inputs[TensorSpec], value_heads: int, key_dim: int) -> None:
+    """Axes of size 1 are free: models store `A_log` as [1, 1, HV, 1], for one."""
+
+    def squeeze(shape: Sequence[int]) -> list[int]:
+        return [size for size in shape if size != 1]
+
+    if specs.A_log is not None and squeeze(specs.A_log.shape) != squeeze([value_heads]):
+        raise ValueError(f"A_log must have shape [HV] = [{value_heads}], got {list(specs.A_log.shape)}")
+    flat, square = [value_heads * key_dim], [value_heads, key_dim]
+    if specs.dt_bias is not None and squeeze(specs.dt_bias.shape) not in (squeeze(flat), squeeze(square)):
+        raise ValueError(
+            f"dt_bias must have shape [HV * K] = {flat} or [HV, K] = {square}, "
+            f"got {list(specs.dt_bias.shape)}"
+        )
+
+
+def _count_sequences(specs: Inputs[TensorSpec]) -> int:
+    batch = specs.q.shape[0]
+    if specs.cu_seqlens is None:
+        return batch
+    shape = specs.cu_seqlens.shape
+    if len(shape) != 1 or shape[0] == 0:
+        raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(shape)}")
+    if batch != 1:
+        raise ValueError(
+            f"with cu_seqlens, q must pack its sequences in a batch of 1, got a batch of {batch}"
+        )
+    return shape[0] - 1
+
+
+def _gate_form(options: Options) -> Gate:
+    if not options.use_gate_in_kernel:
+        return Gate.READY
+    if options.lower_bound is None:
+        return Gate.SOFTPLUS
+    if not -math.inf < options.lower_bound <= 0:
+        raise ValueError(
+            f"lower_bound is a log decay, so it must be finite and <= 0, got {options.lower_bound}"
+        )
+    return Gate.BOUNDED
+
+
+def _beta_ceiling(options: Options) -> int:
+    if options.use_beta_sigmoid_in_kernel:
+        return 2 if options.allow_neg_eigval else 1
+    if options.allow_neg_eigval:
+        raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel; double a ready beta yourself")
+    return 0
+
+
+def _expect_shape(name: str, spec: TensorSpec, axes: str, shape: Sequence[int]) -> None:
+    if list(spec.shape) != list(shape):
+        raise ValueError(f"{name} must have shape {axes} = {list(shape)}, got {list(spec.shape)}")

@@ -1,0 +1,1 @@
+"""The `hopper` backend: Gluon kernels with TMA and wgmma."""

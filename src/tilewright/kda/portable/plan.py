@@ -1,0 +1,63 @@
+"""Which calls the `triton` backend takes, and how it runs them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tilewright.kda.problem import Problem
+from tilewright.kda.slabs import Slabs, plan_slabs
+from tilewright.runtime.device import Device
+
+CHUNK = 16
+LARGEST_DIM = 256
+
+
+@dataclass(frozen=True)
+class PortablePlan:
+    operand_dtype: torch.dtype
+    """Of scratch, and of the operands of the large products. States are float32 regardless."""
+    precision: str
+    """`tl.dot`'s `input_precision`, for the products whose operands are float32."""
+    key_tile: int
+    key_slice: int
+    """Key channels that preparation holds in registers at a time."""
+    value_tile: int
+    """Value channels in one scan program."""
+    scan_warps: int
+    scan_stages: int
+    slabs: Slabs
+
+
+def decline(problem: Problem, device: Device) -> str | None:
+    if not (device.capability >= 80 or device.is_amd or device.interpreted):
+        return f"needs an NVIDIA GPU from sm_80 on, an AMD GPU or TRITON_INTERPRET=1, found {device.arch}"
+    if max(problem.key_dim, problem.value_dim) > LARGEST_DIM:
+        return f"needs K and V up to {LARGEST_DIM}, got K = {problem.key_dim} and V = {problem.value_dim}"
+    if torch.float64 in problem.dtypes:
+        return "has no float64 arithmetic"
+    return device.why_no_triton()
+
+
+def plan(problem: Problem, device: Device) -> PortablePlan:
+    # Triton's interpreter computes bf16 products wrongly.
+    precise = torch.float32 in problem.dtypes or device.interpreted
+    operand_dtype = torch.float32 if precise else torch.bfloat16
+    key_tile = tile_for(problem.key_dim)
+    head_bytes = CHUNK * (3 * key_tile + 2 * CHUNK) * operand_dtype.itemsize + 4 * key_tile
+    return PortablePlan(
+        operand_dtype=operand_dtype,
+        precision="tf32x3" if device.capability else "ieee",
+        key_tile=key_tile,
+        value_tile=min(
+            tile_for(problem.value_dim), LARGEST_DIM if device.interpreted else 16 if precise else 64
+        ),
+        key_slice=key_tile if device.interpreted else min(key_tile, 16 if precise else 32),
+        scan_warps=4,
+        scan_stages=1 if precise else 3,
+        slabs=plan_slabs(problem, CHUNK, head_bytes),
+    )
+
+
+def tile_for(channels: int) -> int:
+    """The next power of two that `tl.dot` takes."""
+    return max(1 << (channels - 1).bit_length(), 16)

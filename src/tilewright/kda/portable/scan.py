@@ -1,0 +1,56 @@
+"""The second kernel: one program carries some rows of one head's transposed state through one sequence."""
+
+import triton
+import triton.language as tl
+
+from tilewright.kda.portable.operands import CHUNK, Operands, Tiles, operands_at
+from tilewright.kda.stages.sequences import Sequences, Slab, piece_at
+from tilewright.kda.stages.states import Cells, States, load_state, record_state, store_state
+from tilewright.kda.stages.strided import Strided, element
+
+
+@triton.jit
+def kda_portable_scan(
+    scratch: tl.tensor,
+    v: Strided,
+    out: tl.tensor,
+    states: States,
+    sequences: Sequences,
+    slab: Slab,
+    tiles: Tiles,
+) -> None:
+    PARTS: tl.constexpr = (tiles.V + tiles.VALUE_TILE - 1) // tiles.VALUE_TILE
+    heads = states.heads.to(tl.int32)
+    part, rest = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS
+    head = rest % heads
+    piece = piece_at(sequences, slab, rest // heads, CHUNK)
+    if piece.present:
+        span = piece.span
+        value = part * tiles.VALUE_TILE + tl.arange(0, tiles.VALUE_TILE)[:, None]
+        cells = Cells(head, value, tl.arange(0, tiles.KEY_TILE)[None, :])
+        state = load_state(states, slab, piece, cells)
+        for chunk in range(tl.cdiv(span.end - span.start, CHUNK).to(tl.int32)):
+            record_state(states, piece, cells, chunk * CHUNK, state)
+            token = span.start + chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+            live = (token < span.end) & (value < tiles.V)
+            values = tl.load(element(v, span.batch, token, head, value), mask=live, other=0.0)
+            operands = operands_at(scratch, (span.slot + chunk) * heads + head, tiles.KEY_TILE)
+            output, state = step(state, operands, values, tiles.PRECISION)
+            row = (span.batch * sequences.tokens + token) * heads + head
+            tl.store(out + row * tiles.V + value, output, mask=live)
+        store_state(states, slab, piece, cells, state)
+
+
+@triton.jit
+def step(
+    state: tl.tensor, chunk: Operands, v: tl.tensor, PRECISION: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    OPERAND: tl.constexpr = chunk.q.dtype.element_ty
+    key = tl.arange(0, state.shape[1])[None, :]
+    held = state.to(OPERAND)
+    u = tl.dot(v.to(OPERAND), tl.trans(tl.load(chunk.solve)), input_precision=PRECISION)
+    u = tl.dot(held, tl.trans(tl.load(chunk.w + key)), u, input_precision=PRECISION).to(OPERAND)
+    output = tl.dot(held, tl.trans(tl.load(chunk.q + key)), input_precision=PRECISION)
+    output = tl.dot(u, tl.trans(tl.load(chunk.qk)), output, input_precision=PRECISION)
+    state *= tl.load(chunk.decay + key)
+    return output, tl.dot(u, tl.load(chunk.k + key), state, input_precision=PRECISION)

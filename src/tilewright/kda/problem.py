@@ -1,0 +1,112 @@
+"""The frozen description of one KDA call, and the tensors that go with it."""
+
+import enum
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from tilewright.runtime.tensors import TensorSpec
+
+T = TypeVar("T")
+
+NORM_EPSILON = 1e-6
+"""The fused L2 norm is `x / sqrt(sum(x^2) + NORM_EPSILON)`."""
+
+
+class Gate(enum.IntEnum):
+    READY = 0
+    """`g` is the log decay."""
+    SOFTPLUS = 1
+    """`-exp(A_log) * softplus(g + dt_bias)`"""
+    BOUNDED = 2
+    """`lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`"""
+
+
+class Inputs(NamedTuple, Generic[T]):
+    """A call's tensors, or their specs."""
+
+    q: T
+    k: T
+    v: T
+    g: T
+    beta: T
+    A_log: T | None
+    dt_bias: T | None
+    initial_state: T | None
+    cu_seqlens: T | None
+
+
+class Options(NamedTuple):
+    """The arguments, other than tensors, that change a call's results."""
+
+    scale: float | None = None
+    output_final_state: bool = False
+    use_qk_l2norm_in_kernel: bool = False
+    use_gate_in_kernel: bool = False
+    lower_bound: float | None = None
+    use_beta_sigmoid_in_kernel: bool = False
+    allow_neg_eigval: bool = False
+    state_v_first: bool = False
+    history_spacing: int = 0
+    """Tokens between intermediate states, or 0 if none are wanted."""
+
+
+class History(NamedTuple):
+    """The state that enters every `history_spacing`-th token of each sequence."""
+
+    states: torch.Tensor
+    """[entries, HV, K, V], or [entries, HV, V, K]"""
+    first: torch.Tensor
+    """[N]: the entry at which each sequence starts."""
+
+
+class Outputs(NamedTuple):
+    """Contiguous buffers that a backend fills."""
+
+    out: torch.Tensor
+    final_state: torch.Tensor | None
+    history: History | None
+
+
+@dataclass(frozen=True)
+class Problem:
+    specs: Inputs[TensorSpec]
+    batch: int
+    tokens: int
+    sequences: int
+    heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    scale: float
+    normalize: bool
+    gate: Gate
+    lower_bound: float
+    beta_ceiling: int
+    """Beta is `beta_ceiling * sigmoid(beta)`, or ready if this is 0."""
+    state_v_first: bool
+    output_final_state: bool
+    history_spacing: int
+
+    @property
+    def packed(self) -> bool:
+        return self.specs.cu_seqlens is not None
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """Those of q, k and v, which decide the precision of the arithmetic."""
+        return {self.specs.q.dtype, self.specs.k.dtype, self.specs.v.dtype}
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return torch.float64 if torch.float64 in self.dtypes else torch.float32
+
+    @property
+    def out_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.tokens, self.value_heads, self.value_dim
+
+    @property
+    def state_shape(self) -> tuple[int, int, int, int]:
+        matrix = (self.value_dim, self.key_dim) if self.state_v_first else (self.key_dim, self.value_dim)
+        return self.sequences, self.value_heads, *matrix

@@ -1,0 +1,1 @@
+"""The `torch` backend: a chunked form in plain PyTorch, for any device, size and dtype."""

@@ -1,0 +1,82 @@
+"""The chunked recurrence. Tensors are [chunks, heads, tokens, channels], already activated."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+
+class Operands(NamedTuple):
+    """With these, a chunk meets the state in four matrix products; see `step`."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    w: torch.Tensor
+    u: torch.Tensor
+    qk: torch.Tensor
+    decay: torch.Tensor
+
+
+def prepare(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor
+) -> Operands:
+    """Builds the decayed products by joining neighbouring blocks of 1, 2, 4, ... tokens.
+
+    A pair of tokens meets at the border between the two blocks that join them, so no exponent is ever
+    positive, and log decays are only ever added.
+    """
+    chunk = q.shape[-2]
+    qk = torch.diag_embed((q * k).sum(-1))
+    kk = torch.zeros_like(qk)
+    since, until = (
+        g.clone(),
+        torch.zeros_like(g),
+    )  # from its block's start through a token; from there to the end
+    size = 1
+    while size < chunk:
+        (_, q_late), (k_early, k_late) = halves(q, size), halves(k, size)
+        (since_early, since_late), (until_early, _) = halves(since, size), halves(until, size)
+        earlier, onward = (k_early * fade(until_early)).mT, fade(since_late)
+        corners(qk, size).copy_((q_late * onward) @ earlier)
+        corners(kk, size).copy_((k_late * onward) @ earlier)
+        until_early += since_late[..., -1:, :]
+        since_late += since_early[..., -1:, :]
+        size *= 2
+
+    solve = torch.linalg.solve_triangular(
+        kk * beta[..., None], torch.diag_embed(beta), upper=False, unitriangular=True
+    )
+    solve, onward = flush(solve), fade(since)
+    return Operands(
+        q * onward, k * fade(until), flush(solve @ (k * onward)), solve @ v, qk, onward[..., -1, :]
+    )
+
+
+def step(state: torch.Tensor, chunk: Operands) -> tuple[torch.Tensor, torch.Tensor]:
+    """One chunk's output, and the state [heads, K, V] after it."""
+    written = torch.baddbmm(chunk.u, chunk.w, state, alpha=-1)
+    out = torch.baddbmm(chunk.qk @ written, chunk.q, state)
+    return out, torch.baddbmm(state * chunk.decay[..., None], chunk.k.mT, written)
+
+
+def halves(x: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of the first and of the second block in each pair of blocks."""
+    pairs = x.unflatten(-2, (-1, 2, size))
+    return pairs.select(-3, 0), pairs.select(-3, 1)
+
+
+def corners(square: torch.Tensor, size: int) -> torch.Tensor:
+    """A view of the entries whose row is in the second block of a pair, and whose column is in the first."""
+    late_rows = halves(square, size)[1].unflatten(-1, (-1, 2, size)).select(-2, 0)
+    return late_rows.diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
+
+
+def fade(log_decay: torch.Tensor) -> torch.Tensor:
+    """`exp`, but 0 below epsilon squared. Two such factors make no subnormal, which CPUs are slow with."""
+    return F.hardshrink(log_decay.clamp_min(-80).exp_(), torch.finfo(log_decay.dtype).eps ** 2)
+
+
+def flush(x: torch.Tensor) -> torch.Tensor:
+    """Zeroes what is nearly subnormal."""
+    limits = torch.finfo(x.dtype)
+    return F.hardshrink(x, limits.tiny / limits.eps)

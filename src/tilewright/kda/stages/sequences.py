@@ -1,0 +1,119 @@
+"""Finding a program's share of a batch on the device. `tilewright.kda.slabs` explains slots and slabs.
+
+Boundaries are clamped as they are read, so no contents of `cu_seqlens` can cause a stray access.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Sequences(NamedTuple):
+    cu_seqlens: tl.tensor | None
+    total: tl.int64
+    tokens: tl.int64
+    """The length of the token axis."""
+
+
+class Slab(NamedTuple):
+    first: tl.int64
+    end: tl.int64
+    parity: tl.int64
+    """Which of the two carried states this slab writes; it reads the other."""
+
+
+class Span(NamedTuple):
+    """Rows `start` to `end` of one batch entry, whose operands begin at `slot`."""
+
+    batch: tl.tensor
+    start: tl.tensor
+    end: tl.tensor
+    slot: tl.tensor
+
+
+class Piece(NamedTuple):
+    """The part of one sequence that lies in a slab."""
+
+    sequence: tl.tensor
+    span: Span
+    """Its slot counts from the slab's first."""
+    done: tl.tensor
+    """Tokens of the sequence in earlier slabs."""
+    present: tl.tensor
+    closes: tl.tensor
+
+
+@triton.jit
+def boundary(sequences: Sequences, n: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(sequences.cu_seqlens + n).to(tl.int64), 0), sequences.tokens)
+
+
+@triton.jit
+def span_of(sequences: Sequences, n: tl.tensor, BLOCK: tl.constexpr) -> Span:
+    if sequences.cu_seqlens is None:
+        return Span(n, n * 0, sequences.tokens, n * ((sequences.tokens + BLOCK - 1) // BLOCK))
+    else:
+        start = boundary(sequences, n)
+        return Span(n * 0, start, tl.maximum(boundary(sequences, n + 1), start), start // BLOCK + n)
+
+
+@triton.jit
+def sequence_at(sequences: Sequences, slot: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The last sequence that starts at or before `slot`, or else the first."""
+    slot = slot.to(tl.int32)
+    if sequences.cu_seqlens is None:
+        low = slot // ((sequences.tokens + BLOCK - 1) // BLOCK).to(tl.int32)
+    else:
+        low, high = slot * 0, tl.minimum(sequences.total.to(tl.int32) - 1, slot)
+        while low < high:
+            middle = (low + high + 1) // 2
+            reached = boundary(sequences, middle) // BLOCK + middle <= slot
+            low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
+    return low.to(tl.int64)
+
+
+@triton.jit
+def block_at(sequences: Sequences, slot: tl.tensor, BLOCK: tl.constexpr) -> Span:
+    """The rows whose operands go in `slot`. A spare slot has none: `end <= start`."""
+    span = span_of(sequences, sequence_at(sequences, slot, BLOCK), BLOCK)
+    start = span.start + (slot - span.slot) * BLOCK
+    end = tl.where(slot >= span.slot, tl.minimum(start + BLOCK, span.end), start)
+    return Span(span.batch, start, end, slot)
+
+
+@triton.jit
+def piece_at(sequences: Sequences, slab: Slab, index: tl.tensor, BLOCK: tl.constexpr) -> Piece:
+    """The piece of the `index`-th sequence that the slab may hold."""
+    n = sequence_at(sequences, slab.first, BLOCK) + index
+    span = span_of(sequences, tl.minimum(n, sequences.total - 1), BLOCK)
+    slot = tl.maximum(span.slot, slab.first)
+    done = (slot - span.slot) * BLOCK
+    start = span.start + done
+    end = tl.minimum(span.end, start + (slab.end - slot) * BLOCK)
+    # An empty sequence is present where it opens, to pass its state through.
+    present = (n < sequences.total) & (slot < slab.end) & ((done == 0) | (start < end))
+    return Piece(n, Span(span.batch, start, end, slot - slab.first), done, present, end == span.end)
+
+
+@triton.jit
+def clear_padding(
+    sequences: Sequences,
+    out: tl.tensor,
+    pitch: tl.tensor,
+    slot: tl.tensor,
+    row: tl.tensor,
+    channel: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Zeroes those of the `slot`-th block of output rows that belong to no sequence.
+
+    `out` points at a head's first channel, and `row` and `channel` broadcast to one block.
+    """
+    if sequences.cu_seqlens is not None:
+        first, last = boundary(sequences, 0), boundary(sequences, sequences.total)
+        start = slot * row.shape[0]
+        if (start < first) | (start + row.shape[0] > last):
+            token = start + row
+            outside = ((token < first) | (token >= last)) & (token < sequences.tokens)
+            tl.store(out + token * pitch + channel, 0.0, mask=outside & (channel < WIDTH))

@@ -1,0 +1,1 @@
+"""What every op needs at run time: device facts, backend choice and kernel launches."""

@@ -1,0 +1,20 @@
+"""Choosing a backend: each one says why it cannot take a call, or says nothing."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+logger = logging.getLogger("tilewright")
+
+
+def choose_backend(op: str, requested: str, objections: Mapping[str, Callable[[], str | None]]) -> str:
+    """The backend that the user named, or for "auto" the first in `objections` that has none."""
+    if requested != "auto" and requested not in objections:
+        raise ValueError(f"backend must be one of {['auto', *objections]}, got {requested!r}")
+    reasons = []
+    for name in objections if requested == "auto" else [requested]:
+        reason = objections[name]()
+        if reason is None:
+            return name
+        logger.debug("%s: backend %r declined: %s", op, name, reason)
+        reasons.append(f"backend {name!r} cannot take this call: {reason}")
+    raise ValueError(f"{op}: {'; '.join(reasons)}")

@@ -1,0 +1,56 @@
+"""The facts about a device that plans depend on. Plain data, so that tests can invent a GPU."""
+
+import functools
+import importlib.util
+from dataclasses import dataclass
+
+import torch
+
+OLDEST_TRITON = (3, 6)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    arch: str
+    """`sm_90`, `gfx942`, or PyTorch's device type where it is no CUDA or ROCm GPU."""
+    triton: str | None
+    """Triton's version, if it is installed."""
+    interpreted: bool = False
+    """Whether `TRITON_INTERPRET` sends Triton kernels to its CPU interpreter."""
+
+    @property
+    def capability(self) -> int:
+        """90 for sm_90, and 0 for anything but an NVIDIA GPU."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    def why_no_triton(self) -> str | None:
+        if self.triton is None:
+            return "Triton is not installed"
+        if tuple(int(part) for part in self.triton.split(".")[:2]) < OLDEST_TRITON:
+            return "needs Triton {}.{} or later, found {}".format(*OLDEST_TRITON, self.triton)
+        return None
+
+
+@functools.cache
+def describe_device(device: torch.device) -> Device:
+    version, interpreted = None, False
+    if importlib.util.find_spec("triton") is not None:
+        import triton
+
+        version, interpreted = triton.__version__, bool(triton.knobs.runtime.interpret)
+    if device.type != "cuda":
+        return Device(device.type.upper(), device.type, version, interpreted)
+    gpu = torch.cuda.get_device_properties(device)
+    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return Device(gpu.name, arch, version, interpreted)
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")

@@ -1,0 +1,30 @@
+"""How Gluon differs between Triton releases."""
+
+import ctypes
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import _semantic
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+# After it compiles a kernel, Triton 3.9 holds on to this module's globals for good, and nanobind lists
+# them as leaks at exit. Python empties the globals of any module that is still alive then; so keep it alive.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_semantic))
+
+# Renamed after 3.6. The old copy names remain as stubs that raise, so the new name is tried first.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+_PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+
+
+@gluon.jit
+def reinterpret(
+    buffer: gl.shared_memory_descriptor, dtype: gl.constexpr, shape: gl.constexpr, layout: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    if _PUBLIC_REINTERPRET:
+        return buffer.reinterpret(dtype, shape, layout)
+    else:
+        return buffer._reinterpret(dtype, shape, layout)

@@ -1,0 +1,43 @@
+"""Everything about a tensor but its contents: hashable, so that checks and plans can be cached."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+VECTOR_BYTES = 16
+"""The widest access of one thread, and the alignment that TMA needs."""
+
+RawSpec = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, bool]
+
+
+class TensorSpec(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    aligned: bool
+    """Whether the first element lies on a multiple of `VECTOR_BYTES`."""
+
+    @property
+    def vector_width(self) -> int:
+        """How many elements along the last axis one aligned access can take, everywhere in the tensor."""
+        width = VECTOR_BYTES // self.dtype.itemsize
+        outer = (stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1)
+        packed = self.aligned and self.strides[-1] == 1 and all(stride % width == 0 for stride in outer)
+        return width if packed else 1
+
+
+def raw_specs(tensors: Iterable[torch.Tensor | None]) -> tuple[RawSpec | None, ...]:
+    """`TensorSpec`s as plain tuples, which are quicker to build. This runs on every call."""
+    return tuple(
+        [
+            None if x is None else (x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() % VECTOR_BYTES)
+            for x in tensors
+        ]
+    )
+
+
+def traced_spec(x: torch.Tensor) -> TensorSpec:
+    """The spec of a tensor that may have no memory behind it."""
+    return TensorSpec(x.shape, x.stride(), x.dtype, x.device, aligned=False)
