@@ -1,0 +1,1 @@
+"""Benchmarks: workloads, peers, timing, tables and charts."""

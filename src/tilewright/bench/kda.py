@@ -1,0 +1,70 @@
+"""The KDA prefill benchmark: every implementation is checked on every workload, then timed on it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.bench import peers, timing
+from tilewright.bench.environment import versions
+from tilewright.bench.results import OURS, Measurement, Report, Row
+from tilewright.bench.workloads import SHAPES, Workload, errors, make_workload
+from tilewright.runtime.device import describe_device
+
+TOLERANCE = 5e-3
+PEER_TOLERANCE = 0.1
+"""Generous: a peer is left untimed only where it is plainly wrong."""
+
+
+@torch.inference_mode()
+def run_benchmark(
+    shapes: list[str],
+    gates: list[str],
+    peer_names: list[str],
+    backend: str,
+    device: torch.device,
+    progress: Callable[[str], None],
+) -> Report:
+    ours = peers.Peer(lambda workload: peers.tilewright(workload, backend), installed=lambda: True)
+    entrants = {OURS: ours} | {name: peers.PEERS[name] for name in peer_names}
+    bandwidth = timing.copy_bytes_per_us(device)
+    rows: list[Row] = []
+    for gate in gates:
+        for shape in shapes:
+            progress(f"[{len(rows) + 1}/{len(gates) * len(shapes)}] {gate} {shape}")
+            workload = make_workload(*SHAPES[shape], gate, device)
+            want = workload.solve()
+            results = {name: _measure(name, peer, workload, want) for name, peer in entrants.items()}
+            rows.append(Row(gate, shape, workload.floor_bytes() / bandwidth, results))
+    host_us = _host_times(entrants, rows, device) if device.type == "cuda" else {}
+    return Report(describe_device(device).name, versions(), backend, bandwidth / 1e6, rows, host_us)
+
+
+def _measure(name: str, peer: peers.Peer, workload: Workload, want: tuple[Any, ...]) -> Measurement:
+    try:
+        call = peer.bind(workload)
+        error = errors(call(), want)
+    except peers.Unsupported:
+        return Measurement("unsupported")
+    except Exception as failure:
+        if name == OURS:
+            raise
+        return Measurement("failed", message=f"{type(failure).__name__}: {failure}")
+    reported = error if math.isfinite(max(error)) else (None, None)
+    if max(error) > (TOLERANCE if name == OURS else PEER_TOLERANCE):
+        return Measurement("wrong", None, *reported)
+    time = timing.kernel_sum_us(call) if peer.stalls else timing.elapsed_us(call, workload.q.device)
+    return Measurement("ok", time, *reported)
+
+
+def _host_times(entrants: dict[str, peers.Peer], rows: list[Row], device: torch.device) -> dict[str, float]:
+    """On 64 tokens, with a gate and a head count that the implementation has already run."""
+    times = {}
+    for name, peer in entrants.items():
+        row = next((row for row in rows if row.results[name].status == "ok"), None)
+        if row is not None:
+            times[name] = timing.host_us(
+                peer.bind(make_workload(SHAPES[row.shape][0], [64], row.gate, device))
+            )
+    return times

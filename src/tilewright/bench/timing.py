@@ -1,0 +1,76 @@
+"""Ways to time a call. All are in microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Call = Callable[[], object]
+
+SPIN_CYCLES = 20_000_000
+"""About 10 ms: the host enqueues a whole call while the GPU is still busy."""
+
+
+def elapsed_us(call: Call, device: torch.device) -> float:
+    return device_us(call) if device.type == "cuda" else wall_us(call)
+
+
+def device_us(call: Call, repeats: int = 11) -> float:
+    """The median time on the GPU, with a cold L2 and no host time."""
+    evictor = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
+    call()
+    times = []
+    for _ in range(repeats):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        evictor.sum(dtype=torch.uint8)  # a read: a write would leave dirty lines for the call to pay for
+        torch.cuda._sleep(SPIN_CYCLES)
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3)
+    return float(statistics.median(times))
+
+
+def kernel_sum_us(call: Call, repeats: int = 5) -> float:
+    """The sum of a call's kernels, which is fair to a peer whose host code stalls the GPU."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+    return float(sum(event.device_time_total for event in profile.key_averages()) / repeats)
+
+
+def host_us(call: Call, rounds: int = 11, calls: int = 20) -> float:
+    """The median time that the host takes to enqueue a call. Rounds are short, so no queue fills."""
+    call()
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(times)
+
+
+def wall_us(call: Call, repeats: int = 3) -> float:
+    """The median time of a call that is finished when it returns."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times)
+
+
+def copy_bytes_per_us(device: torch.device) -> float:
+    """The bandwidth of a large copy, counting bytes read and bytes written."""
+    source = torch.randn(1 << (28 if device.type == "cuda" else 25), device=device)
+    target = torch.zeros_like(source)
+    return 2 * source.nbytes / elapsed_us(lambda: target.copy_(source), device)

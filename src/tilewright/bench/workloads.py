@@ -1,0 +1,113 @@
+"""The KDA workloads that Tilewright is measured on.
+
+Inputs are raw, as a model hands them over: q and k before their norm, the gate and beta as logits.
+The gates are synthetic, drawn to match the models' published ranges.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tilewright.kda.reference import recurrent_kda, worst_head_error
+
+DIM = 128
+
+SHAPES: dict[str, tuple[int, list[int]]] = {
+    "h32_1x2048": (32, [2048]),
+    "h32_1x8192": (32, [8192]),
+    "h32_1x32768": (32, [32768]),
+    "h32_8x1024": (32, [1024] * 8),
+    "h96_1x8192": (96, [8192]),
+    "h96_ragged": (96, [1300, 547, 2048, 963, 271, 3063]),
+    "h96_8x1024": (96, [1024] * 8),
+    "h12_1x8192": (12, [8192]),
+}
+"""Heads, and the lengths of the packed sequences."""
+
+GATES = {
+    "softplus": "unbounded, with Kimi-Linear's exp(A_log) of 0.22 to 201",
+    "bounded_slow": "bounded at -5, with decay rates of 1e-4 to 1 a token",
+    "bounded_fast": "bounded at -5, every channel forgetting within a few tokens",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    g: torch.Tensor
+    beta: torch.Tensor
+    A_log: torch.Tensor
+    dt_bias: torch.Tensor
+    lower_bound: float | None
+    initial_state: torch.Tensor
+    """[N, H, V, K]"""
+    cu_seqlens: torch.Tensor
+
+    def arguments(self) -> dict[str, Any]:
+        """For `chunk_kda`, and for the reference."""
+        fused = (
+            "use_qk_l2norm_in_kernel",
+            "use_gate_in_kernel",
+            "use_beta_sigmoid_in_kernel",
+            "state_v_first",
+        )
+        return vars(self) | dict.fromkeys(fused, True)
+
+    def floor_bytes(self) -> int:
+        """Each input read once and each output written once."""
+        return sum(x.nbytes for x in (self.q, self.k, self.g, self.beta)) + 2 * (
+            self.v.nbytes + self.initial_state.nbytes
+        )
+
+    def solve(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return recurrent_kda(**self.arguments())
+
+
+def errors(got: tuple[torch.Tensor, ...], want: tuple[torch.Tensor, ...]) -> tuple[float, float]:
+    """The worst head's relative error, of the output and of the final state."""
+    return worst_head_error(got[0], want[0], head_axis=2), worst_head_error(got[1], want[1], head_axis=1)
+
+
+def make_workload(
+    heads: int,
+    lengths: list[int],
+    gate: str,
+    device: torch.device | str,
+    dtype: torch.dtype = torch.bfloat16,
+    seed: int = 0,
+    dims: tuple[int, int] = (DIM, DIM),
+) -> Workload:
+    """`dims` is K and V."""
+    generator = torch.Generator(device).manual_seed(seed)
+    key_dim, value_dim = dims
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device=device)
+
+    def log_uniform(low: float, high: float) -> torch.Tensor:
+        return low * (high / low) ** torch.rand(heads, key_dim, generator=generator, device=device)
+
+    rows = (1, sum(lengths), heads)
+    q, k, v = (F.silu(normal(*rows, dim)).to(dtype) for dim in (key_dim, key_dim, value_dim))
+    g, lower_bound = normal(*rows, key_dim), None
+    if gate == "softplus":
+        g *= 2
+        A_log = normal(heads).clamp(-2.3, 3) * 1.1 + 1.0
+        A_log[-1], A_log[0] = math.log(0.22), math.log(201)
+        dt_bias = log_uniform(1e-3, 1e-1).expm1().log() + 3 * normal(heads, key_dim)
+    elif gate == "bounded_slow":
+        A_log, dt_bias, lower_bound = 0.1 * normal(heads), (log_uniform(1e-4, 1) / 5).logit(), -5.0
+    elif gate == "bounded_fast":
+        A_log, dt_bias, lower_bound = 0.3 * normal(heads), 0.1 * normal(heads, key_dim), -5.0
+    else:
+        raise ValueError(f"gate must be one of {list(GATES)}, got {gate!r}")
+    cu_seqlens = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
+    initial_state = 0.1 * normal(len(lengths), heads, value_dim, key_dim)
+    beta = normal(*rows).to(dtype)
+    return Workload(q, k, v, g.to(dtype), beta, A_log, dt_bias, lower_bound, initial_state, cu_seqlens)

@@ -1,0 +1,144 @@
+"""The `tilewright` command."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from tilewright.bench import peers, timing
+from tilewright.bench.chart import draw_chart
+from tilewright.bench.environment import versions
+from tilewright.bench.kda import TOLERANCE, run_benchmark
+from tilewright.bench.results import OURS
+from tilewright.bench.workloads import GATES, SHAPES, Workload, errors, make_workload
+from tilewright.kda.dispatch import BACKENDS, choose_plan, describe
+from tilewright.kda.problem import Inputs, Options, Problem
+from tilewright.kda.reference import log_decay
+from tilewright.runtime.device import default_device, describe_device
+from tilewright.runtime.tensors import raw_specs
+
+
+class UsageError(Exception):
+    """Shown without a traceback."""
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    try:
+        return int(args.command(args))
+    except UsageError as error:
+        parser.exit(2, f"tilewright: {error}\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tilewright", description="GPU kernels for PyTorch.")
+    commands = parser.add_subparsers(required=True, metavar="{demo,info,bench}")
+    backend = argparse.ArgumentParser(add_help=False)
+    backend.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
+
+    about = "run a KDA prefill at Kimi-Linear's gate magnitudes, and check it"
+    commands.add_parser("demo", parents=[backend], help=about, description=about).set_defaults(command=demo)
+    about = "show versions, the device, and which backends can run on it"
+    commands.add_parser("info", help=about, description=about).set_defaults(command=info)
+
+    suites = commands.add_parser("bench", help="check and time an op beside its peers")
+    about = "KDA prefill, beside the memory floor and each installed peer"
+    kda = suites.add_subparsers(required=True).add_parser(
+        "kda", parents=[backend], help=about, description=about
+    )
+    kda.add_argument("--shapes", nargs="+", choices=SHAPES, help="default: all on a GPU, the first on a CPU")
+    kda.add_argument("--gates", nargs="+", choices=GATES, default=list(GATES), help="default: all")
+    kda.add_argument("--peers", nargs="*", choices=peers.PEERS, help="default: all that are installed")
+    kda.add_argument(
+        "--output", type=Path, metavar="FOLDER", help="for kda.json and kda.svg; default: a new one"
+    )
+    kda.set_defaults(command=bench_kda)
+    return parser
+
+
+def demo(args: argparse.Namespace) -> int:
+    device = default_device()
+    heads, tokens, dtype = (32, 8192, torch.bfloat16) if device.type == "cuda" else (4, 2048, torch.float32)
+    workload = make_workload(heads, [tokens], "softplus", device, dtype)
+    steepest = log_decay(workload.g.float(), workload.A_log, workload.dt_bias, None).min().item()
+    print(
+        f"KDA prefill of {tokens} tokens, {heads} heads, {dtype}, log decays down to {steepest:.0f} a token"
+    )
+    print(f"device   {describe_device(device).name}")
+    print(f"backend  {_chosen_backend(workload, args.backend)}", flush=True)
+
+    call = peers.tilewright(workload, args.backend)
+    output_error, state_error = errors(call(), workload.solve())
+    print(
+        f"error    output {output_error:.1e}, state {state_error:.1e} (worst head, against the float64 recurrence)"
+    )
+    print(f"time     {timing.elapsed_us(call, device) / 1e3:.3f} ms")
+    return 0 if max(output_error, state_error) <= TOLERANCE else 1
+
+
+def info(args: argparse.Namespace) -> int:
+    for name, version in versions().items():
+        print(f"{name:12}{version}")
+    device = describe_device(default_device())
+    print(f"{'device':12}{device.name} ({device.arch})")
+    print("\nKDA backends, for bf16 with K = V = 128:")
+    workload = make_workload(1, [1], "softplus", default_device())
+    chosen = _chosen_backend(workload, "auto")
+    for name, backend in BACKENDS.items():
+        reason = backend.decline(_problem(workload), device)
+        status = f"unavailable: {reason}" if reason else "chosen" if name == chosen else "available"
+        print(f"  {name:10}{status}")
+    return 0
+
+
+def bench_kda(args: argparse.Namespace) -> int:
+    device = default_device()
+    on_gpu = device.type == "cuda"
+    _chosen_backend(make_workload(1, [1], "softplus", device), args.backend)
+    installed = [name for name, peer in peers.PEERS.items() if on_gpu and peer.installed()]
+    chosen_peers = installed if args.peers is None else args.peers
+    if missing := [name for name in chosen_peers if name not in installed]:
+        raise UsageError(f"{', '.join(missing)}: {'not installed' if on_gpu else 'peers need a GPU'}")
+    json_path, chart_path = _new_files(args.output, "kda.json", "kda.svg")
+
+    def progress(line: str) -> None:
+        print(line, file=sys.stderr, flush=True)
+
+    progress(f"Peers: {', '.join(chosen_peers) or 'none'}.")
+    if "fla" in chosen_peers:
+        progress("FLA autotunes for some minutes on its first run.")
+    shapes = args.shapes or list(SHAPES)[: None if on_gpu else 1]
+    report = run_benchmark(shapes, args.gates, chosen_peers, args.backend, device, progress)
+    print(report.to_markdown())
+    json_path.write_text(report.to_json(), encoding="utf-8")
+    chart_path.write_text(draw_chart(report), encoding="utf-8")
+    progress(f"Wrote {json_path} and {chart_path}.")
+    return 0 if all(row.results[OURS].status == "ok" for row in report.rows) else 1
+
+
+def _new_files(folder: Path | None, *names: str) -> list[Path]:
+    """Fails now rather than after minutes of timing."""
+    folder = folder or Path(time.strftime("tilewright-bench-%Y%m%d-%H%M%S"))
+    paths = [folder / name for name in names]
+    if taken := [path for path in paths if path.exists()]:
+        raise UsageError(f"{taken[0]} exists already; choose another --output")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot create {folder}: {error.strerror}") from error
+    return paths
+
+
+def _problem(workload: Workload) -> Problem:
+    inputs = (getattr(workload, name, None) for name in Inputs._fields)
+    return describe(raw_specs(inputs), Options(state_v_first=True))
+
+
+def _chosen_backend(workload: Workload, requested: str) -> str:
+    try:
+        return choose_plan(_problem(workload), describe_device(workload.q.device), requested)[0]
+    except ValueError as error:
+        raise UsageError(error) from error
