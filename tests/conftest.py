@@ -1,0 +1,59 @@
+"""One suite for every backend that can run here.
+
+Without a GPU that is the PyTorch form, and the portable kernels in Triton's interpreter.
+"""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+KERNELS = ["triton"] if importlib.util.find_spec("triton") else []
+if HAS_GPU and torch.cuda.get_device_capability() == (9, 0):
+    KERNELS.insert(0, "hopper")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=[*KERNELS, "torch"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=KERNELS)
+def kernels(request):
+    """The backends that launch kernels of their own."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def poisoned_buffers():
+    """`torch.empty` returns NaN, so an output or a scratch row that nothing wrote cannot pass."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def scratch_budget(monkeypatch):
+    """Sets the budget in bytes, so that a small input takes several slabs."""
+    from tilewright.kda import dispatch, slabs
+
+    def set_budget(size):
+        monkeypatch.setattr(slabs, "SCRATCH_BUDGET", size)
+        dispatch.find_route.cache_clear()
+
+    yield set_budget
+    dispatch.find_route.cache_clear()

@@ -1,0 +1,139 @@
+"""What only a GPU can show: graphs, streams, launches and sizes."""
+
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from cases import PER_TOKEN, assert_close, assert_identical, assert_right, boundaries, raw_case, rows, run
+
+from tilewright.bench.workloads import GATES
+from tilewright.kda.reference import recurrent_kda
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("gate", GATES)
+def test_a_model_sized_batch_is_right(kernels, gate, dtype):
+    case = raw_case([1500, 548], heads=32, gate=gate, dtype=dtype)
+    assert_right(case, run(case, kernels))
+
+
+def test_a_call_never_synchronises(kernels):
+    case = raw_case([100, 30])
+    on_host, want = case["cu_seqlens"].cpu(), run(case, kernels)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        plain = run(case, kernels)
+        with_history = run(case, kernels, return_intermediate_states=True, cu_seqlens_cpu=on_host)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_identical((*plain, *with_history[:2]), want * 2)
+
+
+def test_a_graph_replays_with_other_boundaries(kernels):
+    case = raw_case([100, 100, 100])
+    run(case, kernels)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run(case, kernels)
+    for values in [(0, 1, 299, 300), (0, 0, 130, 130), (0, 0, 0, 0), (0, 64, 128, 300)]:
+        case["cu_seqlens"].copy_(boundaries(*values))
+        graph.replay()
+        assert_right(case, results)
+
+
+def test_counting_intermediate_states_is_refused_in_a_graph():
+    case = raw_case([100])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        case["v"].neg_()
+        with pytest.raises(RuntimeError, match="use_graph=True or cu_seqlens_cpu"):
+            run(case, "auto", return_intermediate_states=True)
+
+
+def test_two_threads_on_two_streams_get_what_they_get_alone(kernels):
+    cases = [raw_case([900, 300], heads=8, seed=seed) for seed in (0, 1)]
+    alone = [run(case, kernels) for case in cases]
+    torch.cuda.synchronize()
+
+    def work(case):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            results = [run(case, kernels) for _ in range(50)]
+        stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(2) as pool:
+        for results, want in zip(pool.map(work, cases), alone, strict=True):
+            for got in results:
+                assert_identical(got, want)
+
+
+def test_a_new_length_batch_or_head_count_compiles_nothing(kernels, scratch_budget):
+    from tilewright.runtime import launch
+
+    run(raw_case([100, 30]), kernels)
+    compiled = len(launch._binaries)
+    scratch_budget(1 << 20)
+    for lengths, heads in [([1], 1), ([16], 2), ([4096], 3), ([5] * 16, 16)]:
+        run(raw_case(lengths, heads), kernels)
+    assert len(launch._binaries) == compiled
+
+
+def test_more_sequences_than_a_grid_axis_holds(kernels):
+    case = raw_case([1] * 70_000, heads=1)
+    out, state = run(case, kernels)
+    assert_right(rows(case, 69_999, 70_000, case["initial_state"][-1:]), (out[:, -1:], state[-1:]))
+
+
+def long_case(tokens, heads, packed_qkv):
+    """Its gates forget within a few tokens, so the reference needs only the last rows."""
+    case = raw_case([16], heads, "bounded_fast") | {"cu_seqlens": boundaries(0, tokens)}
+
+    def normal(*shape):
+        return torch.randn(1, tokens, *shape, device="cuda", dtype=torch.bfloat16)
+
+    qkv = normal(3, heads, 128).unbind(2) if packed_qkv else [normal(heads, 128) for _ in range(3)]
+    return case | dict(zip(PER_TOKEN, (*qkv, normal(heads, 128), normal(heads)), strict=True))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("tokens", "heads", "packed_qkv"), [(175_000, 96, False), (58_400, 96, True), (10**6, 32, False)]
+)
+def test_past_two_to_the_31_elements_the_end_is_right_and_scratch_is_bounded(
+    kernels, tokens, heads, packed_qkv
+):
+    case = long_case(tokens, heads, packed_qkv)
+    torch.cuda.reset_peak_memory_stats()
+    out, state = run(case, kernels)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 1 << 30
+    want_out, want_state = recurrent_kda(**rows(case, tokens - 300, tokens, None))
+    assert_close(out[:, -200:], want_out[:, -200:], 5e-3, head_axis=2)
+    assert_close(state, want_state, 5e-3, head_axis=1)
+
+
+@pytest.mark.large
+def test_a_slow_gate_remembers_across_a_million_tokens(kernels):
+    """Only the last 200 tokens write, so until then the state is the initial one, decayed."""
+    tokens, last = 10**6, 200
+    case = long_case(tokens, 32, packed_qkv=False) | {"use_gate_in_kernel": False}
+    case["g"].fill_(-(2**-20))
+    case["beta"][:, :-last] = -torch.inf
+    out, state = run(case, kernels)
+    decayed = case["initial_state"] * torch.tensor(-(2**-20) * (tokens - last)).exp()
+    assert_right(rows(case, tokens - last, tokens, decayed), (out[:, -last:], state))
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_is_clean_on_ragged_inputs(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has bounds of its own
+    sanitizer = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9", "--kernel-name=kns=kda_"]
+    chosen = "(ragged_batch or padding or wild or strided or slabs or enter_each_chunk) and not torch"
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-k", chosen, Path(__file__).parent]
+    done = subprocess.run([*sanitizer, *tests], capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stdout[-4000:]
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
