@@ -53,6 +53,10 @@ def run(case, backend, **options):
     return tw.chunk_kda(**case, output_final_state=True, backend=backend, **options)
 
 
+def decode(case, backend, **options):
+    return tw.fused_recurrent_kda(**case, output_final_state=True, backend=backend, **options)
+
+
 def assert_close(got, want, tolerance, head_axis):
     assert got.shape == want.shape
     if want.numel():

@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import PER_TOKEN, assert_close, assert_identical, assert_right, boundaries, raw_case, rows, run
+from cases import (
+    PER_TOKEN,
+    assert_close,
+    assert_identical,
+    assert_right,
+    boundaries,
+    decode,
+    dense,
+    raw_case,
+    rows,
+    run,
+)
 
 from tilewright.bench.workloads import GATES
 from tilewright.kda.reference import recurrent_kda
@@ -29,6 +40,7 @@ def test_a_call_never_synchronises(kernels):
     torch.cuda.set_sync_debug_mode("error")
     try:
         plain = run(case, kernels)
+        decode(case, "auto")
         with_history = run(case, kernels, return_intermediate_states=True, cu_seqlens_cpu=on_host)
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -44,6 +56,68 @@ def test_a_graph_replays_with_other_boundaries(kernels):
         case["cu_seqlens"].copy_(boundaries(*values))
         graph.replay()
         assert_right(case, results)
+
+
+@pytest.mark.parametrize("kind", ["prefill", "decode"])
+def test_a_served_graph_replays_with_other_requests(kernels, kind):
+    """Other boundaries and slots, empty sequences, padded tokens, and gates longer than q."""
+    case = raw_case([100, 100, 120])
+    case |= {name: case[name][:, :300] for name in "qkv"}
+    pool, snapshots = torch.randn(5, 2, 128, 128, device="cuda"), torch.zeros_like(case["initial_state"])
+    indices, resumes, offsets = boundaries(-1, -1, -1), boundaries(1, 1, 1).bool(), boundaries(0, 0, 0)
+
+    def serve(pool, snapshots):
+        request = case | {"initial_state": pool, "state_indices": indices, "has_initial_state": resumes}
+        if kind == "decode":
+            return decode(request, "auto")[0]
+        return run(request, kernels, snapshot_offsets=offsets, snapshot_states=snapshots)[0]
+
+    serve(pool, snapshots)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = serve(pool, snapshots)
+    for request in [
+        ((0, 1, 299, 300), (4, 0, 2), (1, 0, 1), (-1, 64, 0)),
+        ((0, 130, 130, 130), (1, -1, -1), (1, 1, 1), (128, -1, -1)),
+        ((0, 40, 90, 170), (3, -1, 1), (0, 1, 1), (32, -1, 80)),
+    ]:
+        for buffer, values in zip((case["cu_seqlens"], indices, resumes, offsets), request, strict=True):
+            buffer.copy_(boundaries(*values))
+        eager_buffers = pool.clone(), snapshots.clone()
+        want = serve(*eager_buffers)
+        graph.replay()
+        assert_identical((out, pool, snapshots), (want, *eager_buffers))
+        assert not out[:, request[0][-1] :].any()
+
+
+def test_the_first_call_on_a_cold_cache_updates_a_pool_once(kernels, tmp_path, monkeypatch):
+    from tilewright.kda import dispatch
+    from tilewright.runtime import launch
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(launch, "_binaries", {})
+    dispatch.find_route.cache_clear()
+    case = raw_case([50], gate="bounded_slow")
+    pool = case["initial_state"].clone()
+    out, _ = run(case | {"initial_state": pool}, kernels, state_indices=boundaries(0))
+    assert_right(case, (out, pool))
+
+
+def test_decode_of_1024_requests_with_64_heads():
+    case = dense(raw_case([1] * 1024, heads=64))
+    out, state = decode(case, "triton")
+    last = case | {name: case[name][-2:] for name in (*PER_TOKEN, "initial_state")}
+    assert_right(last, (out[-2:], state[-2:]))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("call", [run, decode])
+def test_a_pool_slot_past_two_to_the_31_elements_is_right(call):
+    case = raw_case([20], heads=96, gate="bounded_slow")
+    pool = torch.zeros(1367, 96, 128, 128, device="cuda")
+    pool[1366] = case["initial_state"][0]
+    out, _ = call(case | {"initial_state": pool}, "auto", state_indices=boundaries(1366).int())
+    assert_right(case, (out, pool[1366:]))
+    assert not pool[:1366].any()
 
 
 def test_counting_intermediate_states_is_refused_in_a_graph():
@@ -132,7 +206,8 @@ def test_a_slow_gate_remembers_across_a_million_tokens(kernels):
 def test_memcheck_is_clean_on_ragged_inputs(monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has bounds of its own
     sanitizer = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9", "--kernel-name=kns=kda_"]
-    chosen = "(ragged_batch or padding or wild or strided or slabs or enter_each_chunk) and not torch"
+    topics = ["ragged_batch", "padding", "wild", "strided", "slabs", "each_chunk", "snapshot", "few_tokens"]
+    chosen = f"({' or '.join(topics)}) and not torch"
     tests = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-k", chosen, Path(__file__).parent]
     done = subprocess.run([*sanitizer, *tests], capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stdout[-4000:]

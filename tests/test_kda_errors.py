@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import DEVICE, boundaries, dense, raw_case, run
+from cases import DEVICE, boundaries, decode, dense, raw_case, run
 
 
 def zeros(*shape, **options):
@@ -33,6 +33,24 @@ def zeros(*shape, **options):
         ({"v": zeros(1, 20, 2, 128, dtype=torch.int8)}, TypeError, "v must have one of the dtypes"),
         ({"beta": None}, TypeError, "beta must be a torch.Tensor"),
         ({"A_log": torch.zeros(2, device="meta")}, ValueError, "A_log must be on q's device"),
+        ({"state_indices": boundaries(0)}, ValueError, r"state_indices must have shape \[N\] = \[2\]"),
+        ({"state_indices": zeros(2)}, TypeError, "state_indices must have one of the dtypes"),
+        ({"state_indices": boundaries(0, 1), "initial_state": None}, ValueError, "needs initial_state"),
+        ({"state_indices": boundaries(0, 1), "initial_state": zeros(9, 2, 128)}, ValueError, "slots"),
+        (
+            {"state_indices": boundaries(0, 1), "initial_state": zeros(2, 128, 128).expand(9, -1, -1, -1)},
+            ValueError,
+            "initial_state is written, so it cannot be an expanded view",
+        ),
+        ({"has_initial_state": boundaries(1, 1, 1)}, ValueError, "has_initial_state must have shape"),
+        ({"snapshot_offsets": boundaries(0, 0)}, ValueError, "go together"),
+        (
+            {"snapshot_offsets": boundaries(0, 0), "snapshot_states": zeros(1, 2, 128, 128)},
+            ValueError,
+            "snapshot_states must have shape",
+        ),
+        ({"out": zeros(1, 21, 2, 128)}, ValueError, "out must have shape"),
+        ({"out": zeros(1, 20, 2, 128)}, TypeError, "out must have the output's dtype, torch.bfloat16"),
         ({"lower_bound": 5.0}, ValueError, "lower_bound"),
         ({"lower_bound": float("nan")}, ValueError, "lower_bound"),
         ({"safe_gate": True}, ValueError, "safe_gate .* needs a lower_bound"),
@@ -51,6 +69,14 @@ def zeros(*shape, **options):
 def test_a_wrong_argument_is_named(change, error, message):
     with pytest.raises(error, match=message):
         run(raw_case([10, 10]) | change, "auto")
+
+
+@pytest.mark.parametrize("call", [run, decode])
+def test_a_pool_needs_its_layout_spelt_out(call):
+    case = raw_case([10, 10])
+    del case["state_v_first"]
+    with pytest.raises(ValueError, match="state_indices needs state_v_first"):
+        call(case, "auto", state_indices=boundaries(0, 1))
 
 
 def test_cu_seqlens_needs_a_batch_of_one():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import assert_identical, raw_case, run
+from cases import DEVICE, assert_identical, boundaries, decode, raw_case, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
@@ -31,6 +31,58 @@ def assert_passes_opcheck(call):
 @pytest.mark.parametrize("history", [False, True])
 def test_opcheck_passes(history):
     assert_passes_opcheck(lambda: run(raw_case([20, 5]), "auto", return_intermediate_states=history))
+
+
+def served(case):
+    """With every buffer that a server can hand over."""
+    return case | {
+        "state_indices": boundaries(1, 0),
+        "has_initial_state": boundaries(1, 0).bool(),
+        "snapshot_offsets": boundaries(16, -1),
+        "snapshot_states": torch.zeros_like(case["initial_state"]),
+        "out": torch.zeros_like(case["v"]),
+    }
+
+
+def test_opcheck_passes_with_buffers():
+    assert_passes_opcheck(lambda: run(served(raw_case([20, 5])), "auto"))
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_opcheck_passes_for_decode(pooled):
+    options = {"state_indices": boundaries(1, 0)} if pooled else {}
+    assert_passes_opcheck(lambda: decode(raw_case([1, 2]), "auto", **options))
+
+
+def test_a_compiled_step_updates_the_callers_buffers():
+    def serve(case):
+        first, _ = tw.chunk_kda(**case)
+        token = {name: x for name, x in case.items() if name != "out" and "snapshot" not in name}
+        return first + tw.fused_recurrent_kda(**token)[0]
+
+    torch.compiler.reset()
+    compiled = torch.compile(serve, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+    got, want = (served(raw_case([20, 5])) for _ in range(2))
+    assert torch.equal(compiled(got), serve(want))
+    buffers = ("initial_state", "snapshot_states", "out")
+    assert_identical([got[name] for name in buffers], [want[name] for name in buffers])
+
+
+def test_a_compiled_call_with_flas_defaults_is_one_graph():
+    tensors = [raw_case([20])[name] for name in ("q", "k", "v", "g", "beta")]
+
+    def layer(*tensors):
+        return tw.chunk_kda(*tensors, use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True)[0]
+
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(*tensors), layer(*tensors))
+
+
+def test_a_gradient_through_a_buffer_is_refused_before_anything_is_written():
+    case = served(raw_case([20, 5]))
+    case["A_log"].requires_grad_()
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        run(case, "auto")
+    assert not case["out"].any()
 
 
 def test_a_compiled_call_is_one_graph_for_any_length():

@@ -1,6 +1,6 @@
 """GPU kernels for PyTorch, in Triton and Gluon. Only the names in `__all__` are public."""
 
-from tilewright.kda.api import chunk_kda
+from tilewright.kda.api import chunk_kda, fused_recurrent_kda
 
-__all__ = ["chunk_kda"]
+__all__ = ["chunk_kda", "fused_recurrent_kda"]
 __version__ = "0.1.0"

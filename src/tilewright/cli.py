@@ -13,7 +13,7 @@ from tilewright.bench.environment import versions
 from tilewright.bench.kda import TOLERANCE, run_benchmark
 from tilewright.bench.results import OURS
 from tilewright.bench.workloads import GATES, SHAPES, Workload, errors, make_workload
-from tilewright.kda.dispatch import BACKENDS, choose_plan, describe
+from tilewright.kda.dispatch import PREFILL_BACKENDS, choose_plan, describe
 from tilewright.kda.problem import Inputs, Options, Problem
 from tilewright.kda.reference import log_decay
 from tilewright.runtime.device import default_device, describe_device
@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tilewright", description="GPU kernels for PyTorch.")
     commands = parser.add_subparsers(required=True, metavar="{demo,info,bench}")
     backend = argparse.ArgumentParser(add_help=False)
-    backend.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
+    backend.add_argument("--backend", choices=["auto", *PREFILL_BACKENDS], default="auto")
 
     about = "run a KDA prefill at Kimi-Linear's gate magnitudes, and check it"
     commands.add_parser("demo", parents=[backend], help=about, description=about).set_defaults(command=demo)
@@ -72,9 +72,7 @@ def demo(args: argparse.Namespace) -> int:
 
     call = peers.tilewright(workload, args.backend)
     output_error, state_error = errors(call(), workload.solve())
-    print(
-        f"error    output {output_error:.1e}, state {state_error:.1e} (worst head, against the float64 recurrence)"
-    )
+    print(f"error    output {output_error:.1e}, state {state_error:.1e} (worst head, against float64)")
     print(f"time     {timing.elapsed_us(call, device) / 1e3:.3f} ms")
     return 0 if max(output_error, state_error) <= TOLERANCE else 1
 
@@ -87,7 +85,7 @@ def info(args: argparse.Namespace) -> int:
     print("\nKDA backends, for bf16 with K = V = 128:")
     workload = make_workload(1, [1], "softplus", default_device())
     chosen = _chosen_backend(workload, "auto")
-    for name, backend in BACKENDS.items():
+    for name, backend in PREFILL_BACKENDS.items():
         reason = backend.decline(_problem(workload), device)
         status = f"unavailable: {reason}" if reason else "chosen" if name == chosen else "available"
         print(f"  {name:10}{status}")

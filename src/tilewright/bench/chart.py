@@ -55,7 +55,8 @@ def _panel(gate: str, rows: list[Row], ceiling: float, top: int) -> Iterator[str
 
 
 def _bar(x: float, base: float, width: float, height: float, colour: str) -> str:
-    return f'<rect x="{x:.1f}" y="{base - height:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
+    box = f'x="{x:.1f}" y="{base - height:.1f}" width="{width:.1f}" height="{height:.1f}"'
+    return f'<rect {box} fill="{colour}"/>'
 
 
 def _text(x: float, y: float, words: str, style: str = "") -> str:

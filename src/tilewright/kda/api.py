@@ -1,5 +1,6 @@
 """The public KDA functions: FLA's arguments in, one description of the call out."""
 
+import enum
 import itertools
 import warnings
 from typing import Any
@@ -11,6 +12,15 @@ from tilewright.kda import op
 from tilewright.kda.check import check_boundaries
 from tilewright.kda.problem import Inputs, Options
 from tilewright.kda.slabs import cdiv
+
+
+class _Unspecified(enum.IntEnum):
+    """FLA's default of False, such that we can tell whether the caller chose it."""
+
+    FALSE = 0
+
+
+_UNSPECIFIED: Any = _Unspecified.FALSE
 
 
 def chunk_kda(
@@ -30,7 +40,7 @@ def chunk_kda(
     lower_bound: float | None = None,
     disable_recompute: bool = False,
     return_intermediate_states: bool = False,
-    state_v_first: bool = False,
+    state_v_first: bool = _UNSPECIFIED,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     cp_context: None = None,
@@ -41,6 +51,11 @@ def chunk_kda(
     dt_bias: Tensor | None = None,
     chunk_size: int = 64,
     transpose_state_layout: bool | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    snapshot_offsets: Tensor | None = None,
+    snapshot_states: Tensor | None = None,
+    out: Tensor | None = None,
     backend: str = "auto",
     batch_invariant: bool = False,
 ) -> tuple[Any, ...]:
@@ -56,7 +71,7 @@ def chunk_kda(
         g: [B, T, HV, K]. The log decay, at most 0; or with `use_gate_in_kernel` the gate's input.
         beta: [B, T, HV]. The writing strength; or with `use_beta_sigmoid_in_kernel` its logit.
         scale: `K ** -0.5` by default.
-        initial_state: [N, HV, K, V] for N sequences; zeros by default. It is never written.
+        initial_state: [N, HV, K, V] for N sequences; zeros by default.
         output_final_state: Return the final states, in float32, instead of None.
         use_qk_l2norm_in_kernel: Divide q and k by `sqrt(sum(x^2) + 1e-6)`.
         use_gate_in_kernel: The log decay is `-exp(A_log) * softplus(g + dt_bias)`, or with `lower_bound`
@@ -72,6 +87,13 @@ def chunk_kda(
             Rows outside them are padding, and their output is zero.
         A_log: [HV]; zeros by default.
         dt_bias: [HV * K] or [HV, K]; zeros by default.
+        state_indices: [N]. Makes `initial_state` a pool of slots that is updated in place, and the state
+            returned None. A sequence whose index is negative is padding: it touches no slot and its
+            output is zero. Duplicates are undefined. `state_v_first` must be given with it.
+        has_initial_state: [N]. Where it is false, a sequence starts from zero.
+        snapshot_offsets, snapshot_states: [N] and [N, HV, K, V]. Row `n` gets the state after that many
+            tokens of sequence `n`: nothing if negative, NaN if past the end or no multiple of 16.
+        out: The buffer for the output.
         backend: "auto" for the fastest that takes the call, "triton" or "torch".
         batch_invariant: Ask that a sequence's bits do not depend on the rest of its batch.
         safe_gate, disable_recompute, max_num_seqs: Hints for FLA's kernels. They change no result.
@@ -82,8 +104,6 @@ def chunk_kda(
     """
     if cp_context is not None:
         raise NotImplementedError("cp_context is not supported: Tilewright has no context parallelism yet")
-    if transpose_state_layout is not None:
-        state_v_first = _resolve_deprecated_layout(state_v_first, transpose_state_layout)
     if safe_gate and use_gate_in_kernel and lower_bound is None:
         raise ValueError(
             "safe_gate with use_gate_in_kernel means the bounded gate, so it needs a lower_bound"
@@ -92,8 +112,8 @@ def chunk_kda(
         raise ValueError(f"chunk_size must be a positive multiple of 16, got {chunk_size!r}")
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
-
-    inputs = _tensors(Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens))
+    vectors = _packed(A_log, dt_bias, cu_seqlens, state_indices, has_initial_state, snapshot_offsets)
+    inputs = _tensors(q, k, v, g, beta, *vectors[:2], initial_state, *vectors[2:], snapshot_states, out)
     options = Options(
         None if scale is None else float(scale),
         bool(output_final_state),
@@ -102,7 +122,7 @@ def chunk_kda(
         None if lower_bound is None else float(lower_bound),
         bool(use_beta_sigmoid_in_kernel),
         bool(allow_neg_eigval),
-        bool(state_v_first),
+        _state_layout(state_v_first, transpose_state_layout, state_indices),
         chunk_size if return_intermediate_states else 0,
     )
     if not return_intermediate_states:
@@ -114,24 +134,80 @@ def chunk_kda(
     return out, final_state, history.unflatten(0, (len(q), chunks))
 
 
-def _resolve_deprecated_layout(state_v_first: bool, transpose_state_layout: bool) -> bool:
-    if state_v_first:
-        raise ValueError("pass state_v_first or its old name transpose_state_layout, not both")
-    warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=3)
-    return transpose_state_layout
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = _UNSPECIFIED,
+    cu_seqlens: Tensor | None = None,
+    *,
+    transpose_state_layout: bool | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    out: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """Kimi Delta Attention token by token, for decode, with the signature of FLA 0.6's function of this name.
+
+    Every argument means what it means for `chunk_kda`, which is faster from a few tokens a sequence on.
+
+    Returns:
+        The output, [B, T, HV, V] in v's dtype, and the final states or None.
+    """
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    vectors = _packed(A_log, dt_bias, cu_seqlens, state_indices, has_initial_state)
+    inputs = _tensors(q, k, v, g, beta, *vectors[:2], initial_state, *vectors[2:], None, None, out)
+    options = Options(
+        None if scale is None else float(scale),
+        bool(output_final_state),
+        bool(use_qk_l2norm_in_kernel),
+        bool(use_gate_in_kernel),
+        None if lower_bound is None else float(lower_bound),
+        bool(use_beta_sigmoid_in_kernel),
+        bool(allow_neg_eigval),
+        _state_layout(state_v_first, transpose_state_layout, state_indices),
+        0,
+        True,
+    )
+    return op.call(inputs, options, backend, 0)[:2]
 
 
-def _tensors(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
-    """Refuses what is no tensor, and packs the small vectors that kernels read without strides."""
-    for index, x in enumerate(inputs):
-        if not isinstance(x, Tensor) and (x is not None or index < 5):
+def _state_layout(
+    state_v_first: bool, transpose_state_layout: bool | None, state_indices: Tensor | None
+) -> bool:
+    if transpose_state_layout is not None:
+        if state_v_first:
+            raise ValueError("pass state_v_first or its old name transpose_state_layout, not both")
+        warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=3)
+        return bool(transpose_state_layout)
+    if state_indices is not None and state_v_first is _UNSPECIFIED:
+        raise ValueError("state_indices needs state_v_first=True or False: no shape tells a pool's layout")
+    return bool(state_v_first)
+
+
+def _packed(*vectors: Tensor | None) -> list[Tensor | None]:
+    """Kernels read the small vectors without strides."""
+    return [x.contiguous() if isinstance(x, Tensor) else x for x in vectors]
+
+
+def _tensors(*arguments: Any) -> Inputs[Tensor]:
+    for index, x in enumerate(arguments):
+        if (x is not None or index < 5) and not isinstance(x, Tensor):
             raise TypeError(f"{Inputs._fields[index]} must be a torch.Tensor, got {type(x).__name__}")
-    q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens = inputs
-    return Inputs(q, k, v, g, beta, _packed(A_log), _packed(dt_bias), initial_state, _packed(cu_seqlens))
-
-
-def _packed(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
+    return Inputs(*arguments)
 
 
 def _count_chunks(

@@ -10,6 +10,10 @@ from tilewright.runtime.tensors import TensorSpec
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
+DTYPES = dict.fromkeys(["cu_seqlens", "state_indices", "snapshot_offsets"], INDICES) | {
+    "has_initial_state": (torch.bool, torch.uint8, torch.int8, *INDICES)
+}
+"""Every other tensor has one of `FLOATS`."""
 
 
 def check(specs: Inputs[TensorSpec], options: Options) -> Problem:
@@ -33,12 +37,12 @@ def check(specs: Inputs[TensorSpec], options: Options) -> Problem:
         lower_bound=options.lower_bound or 0.0,
         beta_ceiling=_beta_ceiling(options),
         state_v_first=options.state_v_first,
-        output_final_state=options.output_final_state,
+        output_final_state=options.output_final_state and specs.state_indices is None,
         history_spacing=options.history_spacing,
+        recurrent=options.recurrent,
     )
-    if specs.initial_state is not None:
-        axes = "[N, HV, V, K]" if options.state_v_first else "[N, HV, K, V]"
-        _expect_shape("initial_state", specs.initial_state, axes, problem.state_shape)
+    _check_states(problem)
+    _check_buffers(problem)
     return problem
 
 
@@ -58,7 +62,7 @@ def _check_dtypes_and_devices(specs: Inputs[TensorSpec]) -> None:
     for name, spec in specs._asdict().items():
         if spec is None:
             continue
-        allowed = INDICES if name == "cu_seqlens" else FLOATS
+        allowed = DTYPES.get(name, FLOATS)
         if spec.dtype not in allowed:
             raise TypeError(f"{name} must have one of the dtypes {list(allowed)}, got {spec.dtype}")
         if spec.device != specs.q.device:
@@ -101,6 +105,44 @@ def _check_gate_parameters(specs: Inputs[TensorSpec], value_heads: int, key_dim:
             f"dt_bias must have shape [HV * K] = {flat} or [HV, K] = {square}, "
             f"got {list(specs.dt_bias.shape)}"
         )
+
+
+def _check_states(problem: Problem) -> None:
+    specs, matrix = problem.specs, "V, K" if problem.state_v_first else "K, V"
+    for name in ("state_indices", "has_initial_state", "snapshot_offsets"):
+        if (spec := getattr(specs, name)) is not None:
+            _expect_shape(name, spec, "[N]", [problem.sequences])
+    if specs.initial_state is None:
+        if problem.pooled:
+            raise ValueError("state_indices needs initial_state, the pool that it indexes")
+    elif problem.pooled:
+        shape = (*specs.initial_state.shape[:1], *problem.state_shape[1:])
+        _expect_shape("initial_state", specs.initial_state, f"[slots, HV, {matrix}]", shape)
+    else:
+        _expect_shape("initial_state", specs.initial_state, f"[N, HV, {matrix}]", problem.state_shape)
+    if (specs.snapshot_offsets is None) != (specs.snapshot_states is None):
+        raise ValueError("snapshot_offsets and snapshot_states go together, but only one was given")
+    if specs.snapshot_states is not None:
+        _expect_shape("snapshot_states", specs.snapshot_states, f"[N, HV, {matrix}]", problem.state_shape)
+
+
+def _check_buffers(problem: Problem) -> None:
+    """Those that the caller hands over to be written."""
+    specs = problem.specs
+    if specs.out is not None:
+        _expect_shape("out", specs.out, "[B, T, HV, V]", problem.out_shape)
+        if specs.out.dtype != problem.out_dtype:
+            raise TypeError(f"out must have the output's dtype, {problem.out_dtype}, got {specs.out.dtype}")
+    pool = specs.initial_state if problem.pooled else None
+    for name, spec in (
+        ("initial_state", pool),
+        ("snapshot_states", specs.snapshot_states),
+        ("out", specs.out),
+    ):
+        if spec and any(size > 1 and step == 0 for size, step in zip(spec.shape, spec.strides, strict=True)):
+            raise ValueError(
+                f"{name} is written, so it cannot be an expanded view; got strides {spec.strides}"
+            )
 
 
 def _count_sequences(specs: Inputs[TensorSpec]) -> int:

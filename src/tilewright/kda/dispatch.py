@@ -1,13 +1,16 @@
 """Takes a call through check, plan and launch. All but the launch is cached by the call's specs."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from tilewright.kda.check import check
+from tilewright.kda.decode import plan as decode
 from tilewright.kda.hopper import plan as hopper
 from tilewright.kda.portable import plan as portable
 from tilewright.kda.problem import History, Inputs, Options, Outputs, Problem
@@ -17,10 +20,11 @@ from tilewright.runtime.backends import choose_backend, logger
 from tilewright.runtime.device import Device, describe_device
 from tilewright.runtime.tensors import RawSpec, TensorSpec, raw_specs
 
-BACKENDS = {"hopper": hopper, "triton": portable, "torch": pytorch}
+PREFILL_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": portable, "torch": pytorch}
 """Fastest first. Each module has `decline` and `plan`."""
+DECODE_BACKENDS: dict[str, ModuleType] = {"triton": decode, "torch": pytorch}
 
-Plan = hopper.HopperPlan | portable.PortablePlan | pytorch.TorchPlan
+Plan = hopper.HopperPlan | portable.PortablePlan | decode.DecodePlan | pytorch.TorchPlan
 Results = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 """The output, the final states and the intermediate states."""
 Runner = Callable[[Inputs[torch.Tensor], Outputs], None]
@@ -29,27 +33,34 @@ Runner = Callable[[Inputs[torch.Tensor], Outputs], None]
 @dataclass(frozen=True)
 class Route:
     problem: Problem
-    backend: str
-    plan: Plan
     run: Runner
+    writes_out: bool
+    """Whether the backend can write the caller's `out` where it is."""
 
 
 def run(inputs: Inputs[torch.Tensor], options: Options, backend: str, history_entries: int) -> Results:
     route = find_route(raw_specs(inputs), options, backend)
-    out, final_state, states = allocate(route.problem, inputs.q, history_entries)
-    history = None if states is None else History(states, _first_entries(route.problem, inputs.cu_seqlens))
+    problem, q, given = route.problem, inputs.q, inputs.out
+    if given is not None and route.writes_out and _is_apart(given, inputs):
+        out = given
+    else:
+        out = q.new_empty(problem.out_shape, dtype=problem.out_dtype)
+    final_state, states = allocate_states(problem, q, history_entries)
+    history = None if states is None else History(states, _first_entries(problem, inputs.cu_seqlens))
     route.run(inputs, Outputs(out, final_state, history))
-    return out, final_state, states
+    return out if given is None or given is out else given.copy_(out), final_state, states
 
 
-def allocate(problem: Problem, q: torch.Tensor, history_entries: int) -> Results:
+def allocate_states(
+    problem: Problem, q: torch.Tensor, history_entries: int
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     final_state = states = None
     if problem.output_final_state:
         final_state = q.new_empty(problem.state_shape, dtype=problem.state_dtype)
     if problem.history_spacing:
         # Zeroed, since a graph's fixed number of entries can exceed the chunks that exist.
         states = q.new_zeros((history_entries, *problem.state_shape[1:]), dtype=problem.specs.k.dtype)
-    return q.new_empty(problem.out_shape), final_state, states
+    return final_state, states
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,8 +68,9 @@ def find_route(specs: tuple[RawSpec | None, ...], options: Options, backend: str
     problem = describe(specs, options)
     device = describe_device(problem.specs.q.device)
     name, plan = choose_plan(problem, device, backend)
-    logger.debug("chunk_kda: %s runs output %s with %s", name, list(problem.out_shape), plan)
-    return Route(problem, name, plan, _runner(problem, plan, device))
+    logger.debug("%s: backend %r runs output %s with %s", problem.name, name, problem.out_shape, plan)
+    writes_out = problem.specs.out is not None and problem.specs.out.is_plain
+    return Route(problem, _runner(problem, plan, device), writes_out)
 
 
 def describe(specs: tuple[RawSpec | None, ...], options: Options) -> Problem:
@@ -67,41 +79,45 @@ def describe(specs: tuple[RawSpec | None, ...], options: Options) -> Problem:
 
 
 def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Plan]:
-    objections = {
-        name: functools.partial(module.decline, problem, device) for name, module in BACKENDS.items()
-    }
+    backends = DECODE_BACKENDS if problem.recurrent else PREFILL_BACKENDS
     if backend == "auto" and device.interpreted:
         backend = "torch"  # the interpreter is for tests, and far slower
-    name = choose_backend("chunk_kda", backend, objections)
-    return name, BACKENDS[name].plan(problem, device)
+    objections = {
+        name: functools.partial(module.decline, problem, device) for name, module in backends.items()
+    }
+    name = choose_backend(problem.name, backend, objections)
+    if problem.tokens == 0:
+        backends = dict.fromkeys(backends, decode) | {
+            "torch": pytorch
+        }  # only states move, and TMA needs rows
+    return name, backends[name].plan(problem, device)
+
+
+def bind_launches(problem: Problem, plan: Plan) -> Any:
+    """The `Launches` in the plan's own package. Imported late: the torch backend must work without Triton."""
+    package = type(plan).__module__.removesuffix(".plan")
+    return importlib.import_module(f"{package}.launch").Launches(problem, plan)
 
 
 def _runner(problem: Problem, plan: Plan, device: Device) -> Runner:
-    if problem.tokens == 0 or problem.sequences == 0:
-        return _pass_through
+    if problem.sequences == 0:
+        return _clear_output
     if isinstance(plan, pytorch.TorchPlan):
         return functools.partial(pytorch_launch.run, problem, plan)
-
-    # Imported only here, so that the torch backend works where Triton does not exist.
     from tilewright.runtime.launch import enqueue, interpret
 
-    if isinstance(plan, hopper.HopperPlan):
-        from tilewright.kda.hopper.launch import HopperLaunches
-
-        launches: Any = HopperLaunches(problem, plan)
-    else:
-        from tilewright.kda.portable.launch import PortableLaunches
-
-        launches = PortableLaunches(problem, plan)
-    submit, where = interpret if device.interpreted else enqueue, problem.specs.q.device
+    submit, launches = interpret if device.interpreted else enqueue, bind_launches(problem, plan)
+    where = problem.specs.q.device
     return lambda inputs, outputs: submit(launches(inputs, outputs), where)
 
 
-def _pass_through(inputs: Inputs[torch.Tensor], outputs: Outputs) -> None:
-    """No sequence has any token."""
+def _clear_output(inputs: Inputs[torch.Tensor], outputs: Outputs) -> None:
     outputs.out.zero_()
-    if outputs.final_state is not None:
-        outputs.final_state[...] = 0 if inputs.initial_state is None else inputs.initial_state
+
+
+def _is_apart(out: torch.Tensor, inputs: Inputs[torch.Tensor]) -> bool:
+    """Every backend reads a value before it overwrites it, so `out` may be v. Not so q, k or g."""
+    return out.data_ptr() not in (inputs.q.data_ptr(), inputs.k.data_ptr(), inputs.g.data_ptr())
 
 
 def _first_entries(problem: Problem, cu_seqlens: torch.Tensor | None) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""KDA as a `torch.library` op, for `torch.compile`, tracing and autograd. Plain eager calls bypass it."""
+"""KDA as `torch.library` ops, for `torch.compile`, tracing and autograd. Plain eager calls bypass them.
+
+`tilewright::kda` is functional. `tilewright::kda_` also takes the buffers that a caller hands over.
+"""
 
 from typing import Any, NoReturn
 
@@ -12,58 +15,91 @@ from tilewright.runtime.tensors import traced_spec
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, Tensor? dt_bias, "
-    "Tensor? initial_state, Tensor? cu_seqlens, "
+    "Tensor? initial_state, Tensor? cu_seqlens, Tensor? state_indices, Tensor? has_initial_state, "
+    "Tensor? snapshot_offsets, "
     "float? scale, bool output_final_state, bool use_qk_l2norm_in_kernel, bool use_gate_in_kernel, "
     "float? lower_bound, bool use_beta_sigmoid_in_kernel, bool allow_neg_eigval, bool state_v_first, "
-    "int history_spacing, str backend, SymInt history_entries"
+    "int history_spacing, bool recurrent, "
+    "str backend, SymInt history_entries"
 )
-"""The fields of `Inputs`, those of `Options`, and the rest of `dispatch.run`'s arguments."""
+"""The fields of `Inputs` that are only read, those of `Options`, and the rest of `dispatch.run`'s."""
+_BUFFERS = "Tensor(a!)? pool, Tensor(b!)? snapshot_states, Tensor(c!)? out"
+_RESULTS = "(Tensor, Tensor, Tensor)"
+_READ_ONLY = Inputs._fields.index("snapshot_states")
+
+_NO_BACKWARD = "Tilewright's KDA has no backward pass yet: run it under torch.no_grad()"
 
 
 def call(inputs: Inputs[Tensor], options: Options, backend: str, history_entries: int) -> dispatch.Results:
-    """`dispatch.run`, through the op wherever something other than eager execution may be watching."""
-    if not torch.compiler.is_compiling() and _is_plain(inputs):
+    """`dispatch.run`, through an op wherever more than eager execution may be watching."""
+    wants_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    if not (wants_gradient or torch.compiler.is_compiling() or _is_traced(inputs.q)):
         return dispatch.run(inputs, options, backend, history_entries)
-    out, final_state, history = kda(*inputs, *options, backend, history_entries)
+
+    pool = None if inputs.state_indices is None else inputs.initial_state
+    read = inputs if pool is None else inputs._replace(initial_state=None)
+    args = (*read[:_READ_ONLY], *options, backend, history_entries)
+    if pool is None and inputs.snapshot_states is None and inputs.out is None:
+        out, final_state, history = kda(*args)
+    elif wants_gradient:
+        raise NotImplementedError(_NO_BACKWARD)  # now, since a buffer cannot remember to refuse later
+    else:
+        out, final_state, history = kda_(pool, inputs.snapshot_states, inputs.out, *args)
     return (
-        out,
-        final_state if options.output_final_state else None,
+        out if inputs.out is None else inputs.out,
+        final_state if options.output_final_state and pool is None else None,
         history if options.history_spacing else None,
     )
 
 
-def _is_plain(inputs: Inputs[Tensor]) -> bool:
-    if type(inputs.q) is not Tensor or inputs.q.is_meta or torch._C._len_torch_dispatch_stack():
-        return False
-    return not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs))
+def _is_traced(q: Tensor) -> bool:
+    return type(q) is not Tensor or q.is_meta or torch._C._len_torch_dispatch_stack() > 0
 
 
-def _unpack(args: tuple[Any, ...]) -> tuple[Inputs[Tensor], Options, str, int]:
-    count = len(Inputs._fields)
-    return Inputs(*args[:count]), Options(*args[count:-2]), args[-2], args[-1]
+def _unpack(
+    pool: Tensor | None, snapshot_states: Tensor | None, out: Tensor | None, *args: Any
+) -> tuple[Inputs[Tensor], Options, str, int]:
+    inputs: Inputs[Tensor] = Inputs._make((*args[:_READ_ONLY], snapshot_states, out))
+    if pool is not None:
+        inputs = inputs._replace(initial_state=pool)
+    return inputs, Options(*args[_READ_ONLY:-2]), args[-2], args[-1]
 
 
-def _filled(results: dispatch.Results) -> tuple[Tensor, ...]:
-    """An op cannot return None."""
-    return tuple(results[0].new_empty(0) if x is None else x for x in results)
+def _returned(inputs: Inputs[Tensor], out: Tensor | None, *states: Tensor | None) -> tuple[Tensor, ...]:
+    """An op can return neither None nor one of its arguments, so those become empty tensors."""
+    return tuple(inputs.q.new_empty(0) if x is None or x is inputs.out else x for x in (out, *states))
 
 
-@torch.library.custom_op(
-    "tilewright::kda", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)"
-)
-def kda(*args: Any) -> tuple[Tensor, ...]:
-    return _filled(dispatch.run(*_unpack(args)))
+def _compute(*args: Any) -> tuple[Tensor, ...]:
+    inputs, options, backend, history_entries = _unpack(*args)
+    return _returned(inputs, *dispatch.run(inputs, options, backend, history_entries))
 
 
-@kda.register_fake
-def _(*args: Any) -> tuple[Tensor, ...]:
-    inputs, options, _, history_entries = _unpack(args)
+def _infer_shapes(*args: Any) -> tuple[Tensor, ...]:
+    inputs, options, _, history_entries = _unpack(*args)
     specs: Any = Inputs._make(None if x is None else traced_spec(x) for x in inputs)
-    return _filled(dispatch.allocate(check(specs, options), inputs.q, history_entries))
+    problem = check(specs, options)
+    out = inputs.q.new_empty(problem.out_shape, dtype=problem.out_dtype) if inputs.out is None else None
+    return _returned(inputs, out, *dispatch.allocate_states(problem, inputs.q, history_entries))
 
 
 def _refuse_gradient(context: Any, *gradients: Tensor) -> NoReturn:
-    raise NotImplementedError("Tilewright's KDA has no backward pass yet: run it under torch.no_grad()")
+    raise NotImplementedError(_NO_BACKWARD)
 
 
+kda = torch.library.custom_op(
+    "tilewright::kda",
+    lambda *args: _compute(None, None, None, *args),
+    mutates_args=(),
+    schema=f"({_ARGUMENTS}) -> {_RESULTS}",
+)
+kda.register_fake(lambda *args: _infer_shapes(None, None, None, *args))
 kda.register_autograd(_refuse_gradient)
+
+kda_ = torch.library.custom_op(
+    "tilewright::kda_",
+    _compute,
+    mutates_args=("pool", "snapshot_states", "out"),
+    schema=f"({_BUFFERS}, {_ARGUMENTS}) -> {_RESULTS}",
+)
+kda_.register_fake(_infer_shapes)

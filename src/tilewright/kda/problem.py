@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 NORM_EPSILON = 1e-6
 """The fused L2 norm is `x / sqrt(sum(x^2) + NORM_EPSILON)`."""
+SNAPSHOT_STEP = 16
+"""Snapshots lie a multiple of this many tokens into their sequence."""
 
 
 class Gate(enum.IntEnum):
@@ -35,6 +37,11 @@ class Inputs(NamedTuple, Generic[T]):
     dt_bias: T | None
     initial_state: T | None
     cu_seqlens: T | None
+    state_indices: T | None
+    has_initial_state: T | None
+    snapshot_offsets: T | None
+    snapshot_states: T | None
+    out: T | None
 
 
 class Options(NamedTuple):
@@ -50,6 +57,8 @@ class Options(NamedTuple):
     state_v_first: bool = False
     history_spacing: int = 0
     """Tokens between intermediate states, or 0 if none are wanted."""
+    recurrent: bool = False
+    """Whether the call is `fused_recurrent_kda`."""
 
 
 class History(NamedTuple):
@@ -62,7 +71,7 @@ class History(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Contiguous buffers that a backend fills."""
+    """Contiguous buffers that a backend fills. It writes a pool and snapshots where `Inputs` has them."""
 
     out: torch.Tensor
     final_state: torch.Tensor | None
@@ -88,6 +97,20 @@ class Problem:
     state_v_first: bool
     output_final_state: bool
     history_spacing: int
+    recurrent: bool
+
+    @property
+    def name(self) -> str:
+        return "fused_recurrent_kda" if self.recurrent else "chunk_kda"
+
+    @property
+    def pooled(self) -> bool:
+        return self.specs.state_indices is not None
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        """FLA's two functions differ."""
+        return self.specs.v.dtype if self.recurrent else self.specs.q.dtype
 
     @property
     def packed(self) -> bool:

@@ -1,5 +1,6 @@
 """Everything about a tensor but its contents: hashable, so that checks and plans can be cached."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -20,6 +21,13 @@ class TensorSpec(NamedTuple):
     """Whether the first element lies on a multiple of `VECTOR_BYTES`."""
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is laid out as a fresh allocation would be."""
+        fresh = contiguous_spec(self.shape, self.dtype, self.device).strides
+        axes = zip(self.shape, self.strides, fresh, strict=True)
+        return self.aligned and all(size == 1 or stride == want for size, stride, want in axes)
+
+    @property
     def vector_width(self) -> int:
         """How many elements along the last axis one aligned access can take, everywhere in the tensor."""
         width = VECTOR_BYTES // self.dtype.itemsize
@@ -36,6 +44,12 @@ def raw_specs(tensors: Iterable[torch.Tensor | None]) -> tuple[RawSpec | None, .
             for x in tensors
         ]
     )
+
+
+def contiguous_spec(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> TensorSpec:
+    """The spec of a fresh allocation."""
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return TensorSpec(torch.Size(shape), strides, dtype, device, aligned=True)
 
 
 def traced_spec(x: torch.Tensor) -> TensorSpec:

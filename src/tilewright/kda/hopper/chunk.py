@@ -22,10 +22,8 @@ from tilewright.kda.hopper.warp_tiles import (
     scaled,
     write,
 )
-from tilewright.kda.problem import NORM_EPSILON
-from tilewright.kda.stages.gates import LIFT
+from tilewright.kda.stages.gates import EPSILON, LIFT
 
-EPSILON = gl.constexpr(NORM_EPSILON)
 SLICE = gl.constexpr(32)
 """Channels in registers at a time. This many fit the 128 registers that four CTAs on an SM can have."""
 HALF = gl.constexpr(CHUNK // 2)

@@ -10,14 +10,15 @@ from tilewright.kda.hopper.plan import DIM, HopperPlan, row_pitch
 from tilewright.kda.hopper.prepare import kda_prepare
 from tilewright.kda.hopper.scan import WIDTH, kda_scan
 from tilewright.kda.problem import Inputs, Outputs, Problem
-from tilewright.kda.stages.arguments import Arguments
+from tilewright.kda.stages.arguments import Arguments, schedule
 from tilewright.runtime.launch import Kernel, Launch, TensorMap
 
 
-class HopperLaunches:
+class Launches:
     def __init__(self, problem: Problem, plan: HopperPlan) -> None:
         self._plan = plan
-        self._arguments = Arguments(problem, plan.slabs)
+        self._arguments = Arguments(problem)
+        self._schedule = schedule(problem, plan.slabs)
         self._heads = problem.value_heads
         self._matrix = (problem.batch * problem.tokens, problem.value_heads * DIM)
         self._v_pitch = row_pitch(problem.specs.v)
@@ -41,8 +42,8 @@ class HopperLaunches:
             v_map = TensorMap(inputs.v, self._matrix, (self._v_pitch, 1), box, TILE.value)
 
         tokens, sequences = arguments.tokens(inputs), arguments.sequences(inputs)
-        states = arguments.states(inputs, outputs, scratch)
-        for slab in arguments.slabs:
-            blocks, scans = (slab.end - slab.first) * self._heads, arguments.pieces(slab) * self._heads * 2
+        states = arguments.states(inputs, outputs, arguments.carry(scratch, plan.slabs))
+        scan = (wide, small, v_map, out_map, out, states, sequences, self._heads)
+        for slab, blocks, pieces in self._schedule:
             yield self._prepare, blocks, (wide, small, tokens, sequences, slab, out)
-            yield self._scan, scans, (wide, small, v_map, out_map, out, states, sequences, slab, self._stages)
+            yield self._scan, pieces * (DIM // WIDTH.value), (*scan, slab, self._stages)

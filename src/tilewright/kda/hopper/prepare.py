@@ -9,7 +9,7 @@ from tilewright.kda.hopper.operands import CHUNK, DIM, Scratch, allocate_ring, r
 from tilewright.kda.hopper.warp_tiles import indices
 from tilewright.kda.stages.arguments import Tokens
 from tilewright.kda.stages.gates import Gates, lifted_log_decay, load_beta
-from tilewright.kda.stages.sequences import Sequences, Slab, Span, block_at, clear_padding
+from tilewright.kda.stages.sequences import Sequences, Slab, Span, claim_block
 from tilewright.kda.stages.strided import Strided, tile_of
 from tilewright.runtime.gluon import async_load, barrier
 
@@ -18,15 +18,13 @@ from tilewright.runtime.gluon import async_load, barrier
 def kda_prepare(
     wide: gl.tensor, small: gl.tensor, tokens: Tokens, sequences: Sequences, slab: Slab, out: gl.tensor
 ) -> None:
-    BLOCK: gl.constexpr = gl.num_warps() * CHUNK
     heads = tokens.heads.to(gl.int32)
     # Last block first: the scan starts with what was written last, and finds it in L2.
     index = gl.num_programs(0) - 1 - gl.program_id(0)
     slot, head = slab.first + index // heads, index % heads
 
-    block = block_at(sequences, slot, BLOCK)
     row, channel = coordinates(True, 0)
-    clear_padding(sequences, out + head * DIM, tokens.heads * DIM, slot, row, channel, DIM)
+    block = claim_block(sequences, out + head * DIM, tokens.heads * DIM, slot, row, channel, DIM)
     if block.start < block.end:
         prepare_block(tokens, block, head, Scratch(wide, small), index)
 

@@ -31,7 +31,7 @@ from tilewright.kda.hopper.operands import (
     stage_of,
 )
 from tilewright.kda.stages.sequences import Piece, Sequences, Slab, piece_at
-from tilewright.kda.stages.states import Cells, States, load_state, record_state, store_state
+from tilewright.kda.stages.states import Cells, States, load_state, record_state, snapshot_token, store_state
 from tilewright.runtime.gluon import barrier, tma_load, tma_store
 
 WIDTH = gl.constexpr(64)
@@ -75,11 +75,12 @@ def kda_scan(
     out: gl.tensor,
     states: States,
     sequences: Sequences,
+    heads: gl.tensor,
     slab: Slab,
     STAGES: gl.constexpr,
 ) -> None:
     BLOCK: gl.constexpr = v_map.block_shape[0]
-    heads = states.heads.to(gl.int32)
+    heads = heads.to(gl.int32)
     # The two halves of a head are neighbours, so the second to ask for an operand finds it in L2.
     half, head, index = gl.program_id(0) % 2, gl.program_id(0) // 2 % heads, gl.program_id(0) // 2 // heads
     piece = piece_at(sequences, slab, index, BLOCK)
@@ -143,14 +144,14 @@ def scan_blocks(
     BLOCK: gl.constexpr = pipeline.tokens.shape[1]
     value, key = gl.arange(0, WIDTH, gl.SliceLayout(1, STATE)), gl.arange(0, DIM, gl.SliceLayout(0, STATE))
     cells = Cells(job.head, job.value + value[:, None], key[None, :])
-    state = load_state(states, slab, piece, cells)
+    state, snapshot = load_state(states, slab, piece, cells), snapshot_token(states, piece)
     for n in range(gl.cdiv(job.rows, BLOCK)):
         stage, rows = n % STAGES, job.rows - n * BLOCK
         operands, tile = stage_of(pipeline.operands, stage), pipeline.tokens.index(stage)
         mbarrier.wait(pipeline.loaded.index(stage), n // STAGES % 2)
         values = ready_values(tile, rows)
         for chunk in gl.static_range(BLOCK // CHUNK):
-            record_state(states, piece, cells, n * BLOCK + chunk * CHUNK, state)
+            record_state(states, piece, cells, n * BLOCK + chunk * CHUNK, snapshot, state)
             v, o = values.slice(chunk * CHUNK, CHUNK), tile.slice(chunk * CHUNK, CHUNK)
             state = step(state, chunk_of(operands, chunk), v, o)
         fence_async_shared()

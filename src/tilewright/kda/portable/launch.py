@@ -6,32 +6,27 @@ import torch
 import triton.language as tl
 
 from tilewright.kda.portable.operands import Tiles
-from tilewright.kda.portable.plan import PortablePlan
+from tilewright.kda.portable.plan import PortablePlan, tile_for
 from tilewright.kda.portable.prepare import kda_portable_prepare
 from tilewright.kda.portable.scan import kda_portable_scan
 from tilewright.kda.problem import Inputs, Outputs, Problem
 from tilewright.kda.slabs import cdiv
-from tilewright.kda.stages.arguments import Arguments
+from tilewright.kda.stages.arguments import Arguments, schedule
 from tilewright.kda.stages.strided import Strided, strides_of
 from tilewright.runtime.launch import Kernel, Launch
 
 
-class PortableLaunches:
+class Launches:
     def __init__(self, problem: Problem, plan: PortablePlan) -> None:
         self._plan = plan
-        self._arguments = Arguments(problem, plan.slabs)
+        self._arguments = Arguments(problem)
+        self._schedule = schedule(problem, plan.slabs)
         self._heads = problem.value_heads
         self._parts = cdiv(problem.value_dim, plan.value_tile)
         self._v_strides = strides_of(problem.specs.v)
-        sizes = (
-            problem.key_dim,
-            problem.value_dim,
-            plan.key_tile,
-            plan.key_slice,
-            plan.value_tile,
-            plan.precision,
-        )
-        self._tiles = Tiles(*map(tl.constexpr, sizes))
+        sizes = (problem.key_dim, problem.value_dim, tile_for(problem.value_dim))
+        tiles = (plan.key_tile, plan.key_slice, plan.value_tile, plan.precision)
+        self._tiles = Tiles(*map(tl.constexpr, sizes + tiles))
         self._prepare = Kernel(kda_portable_prepare, num_warps=1)
         self._scan = Kernel(kda_portable_scan, num_warps=plan.scan_warps, num_stages=plan.scan_stages)
 
@@ -39,9 +34,8 @@ class PortableLaunches:
         arguments, dtype, out = self._arguments, self._plan.operand_dtype, outputs.out
         scratch = out.new_empty(self._plan.slabs.scratch_bytes // dtype.itemsize, dtype=dtype)
         tokens, sequences = arguments.tokens(inputs), arguments.sequences(inputs)
-        v, states = Strided(inputs.v, self._v_strides), arguments.states(inputs, outputs, scratch)
-        for slab in arguments.slabs:
-            chunks = (slab.end - slab.first) * self._heads
-            scans = arguments.pieces(slab) * self._heads * self._parts
+        states = arguments.states(inputs, outputs, arguments.carry(scratch, self._plan.slabs))
+        scan = (scratch, Strided(inputs.v, self._v_strides), out, states, sequences, self._heads)
+        for slab, chunks, pieces in self._schedule:
             yield self._prepare, chunks, (scratch, tokens, sequences, slab, out, self._tiles)
-            yield self._scan, scans, (scratch, v, out, states, sequences, slab, self._tiles)
+            yield self._scan, pieces * self._parts, (*scan, slab, self._tiles)

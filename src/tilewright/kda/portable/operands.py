@@ -13,6 +13,7 @@ CHUNK = tl.constexpr(plan.CHUNK)
 class Tiles(NamedTuple):
     K: tl.constexpr
     V: tl.constexpr
+    PADDED_V: tl.constexpr
     KEY_TILE: tl.constexpr
     KEY_SLICE: tl.constexpr
     VALUE_TILE: tl.constexpr

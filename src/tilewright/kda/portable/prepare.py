@@ -7,13 +7,11 @@ import triton
 import triton.language as tl
 
 from tilewright.kda.portable.operands import CHUNK, Operands, Tiles, operands_at
-from tilewright.kda.problem import NORM_EPSILON
 from tilewright.kda.stages.arguments import Tokens
-from tilewright.kda.stages.gates import LIFT, lifted_log_decay, load_beta
-from tilewright.kda.stages.sequences import Sequences, Slab, Span, block_at, clear_padding
+from tilewright.kda.stages.gates import EPSILON, LIFT, lifted_log_decay, load_beta
+from tilewright.kda.stages.sequences import Sequences, Slab, Span, claim_block
 from tilewright.kda.stages.strided import Strided, tile_of
 
-EPSILON = tl.constexpr(NORM_EPSILON)
 LEVELS = tl.constexpr(4)
 """Halvings that take a chunk down to single tokens."""
 
@@ -24,14 +22,11 @@ def kda_portable_prepare(
 ) -> None:
     index, heads = tl.program_id(0), tokens.heads.to(tl.int32)
     slot, head = slab.first + index // heads, index % heads
-    chunk = block_at(sequences, slot, CHUNK)
+    row, channel = tl.arange(0, CHUNK)[:, None], tl.arange(0, tiles.PADDED_V)[None, :]
+    pitch = tokens.heads.to(tl.int64) * tiles.V
+    chunk = claim_block(sequences, out + head * tiles.V, pitch, slot, row, channel, tiles.V)
     if chunk.start < chunk.end:
         prepare_chunk(tokens, chunk, head, operands_at(scratch, index, tiles.KEY_TILE), tiles)
-
-    pitch = tokens.heads.to(tl.int64) * tiles.V
-    row, channel = tl.arange(0, CHUNK)[:, None], tl.arange(0, tiles.VALUE_TILE)[None, :]
-    for first in range(0, tiles.V, tiles.VALUE_TILE):
-        clear_padding(sequences, out + head * tiles.V, pitch, slot, row, first + channel, tiles.V)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewright.kda.portable.operands import CHUNK, Operands, Tiles, operands_at
 from tilewright.kda.stages.sequences import Sequences, Slab, piece_at
-from tilewright.kda.stages.states import Cells, States, load_state, record_state, store_state
+from tilewright.kda.stages.states import Cells, States, load_state, record_state, snapshot_token, store_state
 from tilewright.kda.stages.strided import Strided, element
 
 
@@ -16,11 +16,12 @@ def kda_portable_scan(
     out: tl.tensor,
     states: States,
     sequences: Sequences,
+    heads: tl.tensor,
     slab: Slab,
     tiles: Tiles,
 ) -> None:
     PARTS: tl.constexpr = (tiles.V + tiles.VALUE_TILE - 1) // tiles.VALUE_TILE
-    heads = states.heads.to(tl.int32)
+    heads = heads.to(tl.int32)
     part, rest = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS
     head = rest % heads
     piece = piece_at(sequences, slab, rest // heads, CHUNK)
@@ -28,9 +29,9 @@ def kda_portable_scan(
         span = piece.span
         value = part * tiles.VALUE_TILE + tl.arange(0, tiles.VALUE_TILE)[:, None]
         cells = Cells(head, value, tl.arange(0, tiles.KEY_TILE)[None, :])
-        state = load_state(states, slab, piece, cells)
+        state, snapshot = load_state(states, slab, piece, cells), snapshot_token(states, piece)
         for chunk in range(tl.cdiv(span.end - span.start, CHUNK).to(tl.int32)):
-            record_state(states, piece, cells, chunk * CHUNK, state)
+            record_state(states, piece, cells, chunk * CHUNK, snapshot, state)
             token = span.start + chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
             live = (token < span.end) & (value < tiles.V)
             values = tl.load(element(v, span.batch, token, head, value), mask=live, other=0.0)

@@ -1,60 +1,99 @@
 """Walks the `torch` backend over sequences, one window of tokens at a time."""
 
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from tilewright.kda.check import check_boundaries
-from tilewright.kda.problem import NORM_EPSILON, Gate, Inputs, Outputs, Problem
+from tilewright.kda.problem import NORM_EPSILON, SNAPSHOT_STEP, Gate, Inputs, Outputs, Problem
 from tilewright.kda.pytorch.chunks import Operands, prepare, step
 from tilewright.kda.pytorch.plan import TorchPlan
 
 
+class Sequence(NamedTuple):
+    number: int
+    entry: int
+    """In the batch."""
+    start: int
+    end: int
+    home: int
+    """Its entry in the initial and the final states."""
+    has_initial_state: bool
+    snapshot_offset: int
+
+
 def run(problem: Problem, plan: TorchPlan, inputs: Inputs[torch.Tensor], outputs: Outputs) -> None:
-    """On a GPU this reads `cu_seqlens` on the host, which the other backends never do."""
+    """On a GPU this reads boundaries and indices on the host, which the other backends never do."""
+    sequences = _list_sequences(problem, inputs)
+    outputs.out[:, : sequences[0].start] = outputs.out[:, sequences[-1].end :] = 0
+    pool = inputs.initial_state if problem.pooled else None
+    with torch.autocast(outputs.out.device.type, enabled=False):
+        for sequence in sequences:
+            if pool is None or 0 <= sequence.home < len(pool):
+                _run_sequence(problem, plan, inputs, outputs, sequence)
+            else:
+                outputs.out[sequence.entry, sequence.start : sequence.end] = 0
+
+
+def _list_sequences(problem: Problem, inputs: Inputs[torch.Tensor]) -> list[Sequence]:
+    count = problem.sequences
     if inputs.cu_seqlens is None:
-        spans = [(entry, 0, problem.tokens) for entry in range(problem.batch)]
+        spans = [(entry, 0, problem.tokens) for entry in range(count)]
     else:
         boundaries = inputs.cu_seqlens.tolist()
         check_boundaries("cu_seqlens", boundaries, problem.tokens)
         spans = [(0, start, end) for start, end in itertools.pairwise(boundaries)]
-        outputs.out[:, : boundaries[0]] = outputs.out[:, boundaries[-1] :] = 0
-    with torch.autocast(outputs.out.device.type, enabled=False):
-        for n, span in enumerate(spans):
-            _run_sequence(problem, plan, inputs, outputs, n, *span)
+    homes = range(count) if inputs.state_indices is None else inputs.state_indices.tolist()
+    resumes = [True] * count if inputs.has_initial_state is None else inputs.has_initial_state.tolist()
+    offsets = [-1] * count if inputs.snapshot_offsets is None else inputs.snapshot_offsets.tolist()
+    return [Sequence(n, *spans[n], homes[n], resumes[n], offsets[n]) for n in range(count)]
 
 
 def _run_sequence(
-    problem: Problem,
-    plan: TorchPlan,
-    inputs: Inputs[torch.Tensor],
-    outputs: Outputs,
-    n: int,
-    entry: int,
-    start: int,
-    end: int,
+    problem: Problem, plan: TorchPlan, inputs: Inputs[torch.Tensor], outputs: Outputs, sequence: Sequence
 ) -> None:
     def oriented(state: torch.Tensor) -> torch.Tensor:
         return state.mT if problem.state_v_first else state
 
-    state = outputs.out.new_zeros(
-        problem.value_heads, problem.key_dim, problem.value_dim, dtype=problem.state_dtype
-    )
-    if inputs.initial_state is not None:
-        state.copy_(oriented(inputs.initial_state[n]))
-    for first in range(start, end, plan.window):
-        rows = slice(first, min(first + plan.window, end))
-        operands = prepare(*(_in_chunks(x, plan.chunk) for x in _activate(problem, inputs, entry, rows)))
-        for token, *chunk in zip(itertools.count(first, plan.chunk), *operands):
-            if outputs.history is not None and (token - start) % problem.history_spacing == 0:
-                record = outputs.history.first[n] + (token - start) // problem.history_spacing
-                outputs.history.states[record] = oriented(state).to(outputs.history.states.dtype)
-            out, state = step(state, Operands(*chunk))
-            count = min(plan.chunk, end - token)
-            outputs.out[entry, token : token + count] = out[:, :count].transpose(0, 1)
-    if outputs.final_state is not None:
-        outputs.final_state[n] = oriented(state)
+    shape = (problem.value_heads, problem.key_dim, problem.value_dim)
+    state = outputs.out.new_zeros(shape, dtype=problem.state_dtype)
+    if inputs.initial_state is not None and sequence.has_initial_state:
+        state.copy_(oriented(inputs.initial_state[sequence.home]))
+
+    snapshot, length, history = None, sequence.end - sequence.start, outputs.history
+    for position, chunk in _chunks(problem, plan, inputs, sequence):
+        if position == sequence.snapshot_offset:
+            snapshot = state
+        if history is not None and position % problem.history_spacing == 0:
+            record = int(history.first[sequence.number]) + position // problem.history_spacing
+            history.states[record] = oriented(state)
+        out, state = step(state, chunk)
+        token, count = sequence.start + position, min(plan.chunk, length - position)
+        outputs.out[sequence.entry, token : token + count] = out[:, :count].transpose(0, 1)
+
+    final = inputs.initial_state if problem.pooled else outputs.final_state
+    if final is not None:
+        final[sequence.home] = oriented(state)
+    if inputs.snapshot_states is not None and sequence.snapshot_offset >= 0:
+        if sequence.snapshot_offset == length and length % SNAPSHOT_STEP == 0:
+            snapshot = state
+        inputs.snapshot_states[sequence.number] = torch.nan if snapshot is None else oriented(snapshot)
+
+
+def _chunks(
+    problem: Problem, plan: TorchPlan, inputs: Inputs[torch.Tensor], sequence: Sequence
+) -> Iterator[tuple[int, Operands]]:
+    """Each chunk's position in its sequence, and its operands."""
+    for first in range(sequence.start, sequence.end, plan.window):
+        rows = slice(first, min(first + plan.window, sequence.end))
+        window = prepare(
+            *(_in_chunks(x, plan.chunk) for x in _activate(problem, inputs, sequence.entry, rows))
+        )
+        for position, *chunk in zip(itertools.count(first - sequence.start, plan.chunk), *window):
+            yield position, Operands(*chunk)
 
 
 def _activate(problem: Problem, inputs: Inputs[torch.Tensor], entry: int, rows: slice) -> list[torch.Tensor]:

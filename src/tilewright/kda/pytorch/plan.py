@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tilewright.kda.problem import Problem
+from tilewright.kda.problem import SNAPSHOT_STEP, Problem
 from tilewright.runtime.device import Device
 
 LONGEST_CHUNK = 64
@@ -23,6 +23,7 @@ def decline(problem: Problem, device: Device) -> str | None:
 
 
 def plan(problem: Problem, device: Device) -> TorchPlan:
-    chunk = math.gcd(LONGEST_CHUNK, problem.history_spacing)
+    longest = 1 if problem.recurrent else SNAPSHOT_STEP if problem.specs.snapshot_states else LONGEST_CHUNK
+    chunk = math.gcd(longest, problem.history_spacing)
     chunk_elements = chunk * problem.value_heads * max(problem.key_dim, problem.value_dim)
     return TorchPlan(chunk, window=chunk * max(WINDOW_ELEMENTS // chunk_elements, 1))

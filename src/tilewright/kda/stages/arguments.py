@@ -9,12 +9,13 @@ from tilewright.kda.problem import Inputs, Outputs, Problem
 from tilewright.kda.slabs import Slabs
 from tilewright.kda.stages.gates import Betas, Gates
 from tilewright.kda.stages.sequences import Sequences, Slab
-from tilewright.kda.stages.states import Records, States
+from tilewright.kda.stages.states import Carry, Pitches, Records, Snapshots, StateArray, States
 from tilewright.kda.stages.strided import Strided, strides_of
+from tilewright.runtime.tensors import TensorSpec, contiguous_spec
 
 
 class Tokens(NamedTuple):
-    """All that preparation reads."""
+    """All that each token brings, but for its value."""
 
     q: Strided
     k: Strided
@@ -31,21 +32,25 @@ class Tokens(NamedTuple):
 class Arguments:
     """Whatever does not depend on the tensors' addresses is worked out once, here."""
 
-    def __init__(self, problem: Problem, slabs: Slabs) -> None:
+    def __init__(self, problem: Problem) -> None:
         specs = problem.specs
-        self.problem = problem
-        self.slabs = [Slab(first, end, index % 2) for index, (first, end) in enumerate(slabs.ranges())]
-        self._carry_offset = slabs.operand_bytes // 4
+        self._problem = problem
         self._strides = [strides_of(spec) for spec in (specs.q, specs.k, specs.g, specs.beta)]
-        self._state_strides = None if specs.initial_state is None else strides_of(specs.initial_state)
         self._forms = [tl.constexpr(x) for x in (problem.gate.value, problem.beta_ceiling, problem.normalize)]
-        self._matrix = [tl.constexpr(x) for x in (problem.key_dim, problem.value_dim, problem.state_v_first)]
+        self._constants = [tl.constexpr(x) for x in (problem.pooled, problem.key_dim, problem.value_dim)]
+        self._pool_size = 0 if specs.initial_state is None else specs.initial_state.shape[0]
+        self._dense = self._pitches(contiguous_spec(problem.state_shape, torch.float32, specs.q.device))
+        self._initial = specs.initial_state and self._pitches(specs.initial_state)
+        self._snapshots = specs.snapshot_states and self._pitches(specs.snapshot_states)
 
     def sequences(self, inputs: Inputs[torch.Tensor]) -> Sequences:
-        return Sequences(inputs.cu_seqlens, self.problem.sequences, self.problem.tokens)
+        problem = self._problem
+        return Sequences(
+            inputs.cu_seqlens, problem.sequences, problem.tokens, inputs.state_indices, self._pool_size
+        )
 
     def tokens(self, inputs: Inputs[torch.Tensor]) -> Tokens:
-        problem = self.problem
+        problem = self._problem
         q, k, g, beta = self._strides
         gate_form, beta_ceiling, normalize = self._forms
         return Tokens(
@@ -59,15 +64,39 @@ class Arguments:
             normalize,
         )
 
-    def states(self, inputs: Inputs[torch.Tensor], outputs: Outputs, scratch: torch.Tensor) -> States:
-        initial = None if self._state_strides is None else Strided(inputs.initial_state, self._state_strides)
-        history = outputs.history
-        records = history and Records(*history, len(history.states), self.problem.history_spacing)
-        heads = self.problem.value_heads
-        return States(
-            initial, outputs.final_state, records, scratch, self._carry_offset, heads, *self._matrix
-        )
+    def states(self, inputs: Inputs[torch.Tensor], outputs: Outputs, carry: Carry | None) -> States:
+        initial = final = snapshots = records = None
+        if self._initial:
+            initial = StateArray(inputs.initial_state, self._initial)
+        if inputs.state_indices is not None:
+            final = initial
+        elif outputs.final_state is not None:
+            final = StateArray(outputs.final_state, self._dense)
+        if self._snapshots:
+            snapshots = Snapshots(
+                StateArray(inputs.snapshot_states, self._snapshots), inputs.snapshot_offsets
+            )
+        if history := outputs.history:
+            array = StateArray(history.states, self._dense)
+            records = Records(array, history.first, len(history.states), self._problem.history_spacing)
+        return States(initial, inputs.has_initial_state, final, snapshots, records, carry, *self._constants)
 
-    def pieces(self, slab: Slab) -> int:
-        """The most sequences that can have a piece in the slab: each owns at least one slot."""
-        return min(self.problem.sequences, slab.end - slab.first)
+    def carry(self, scratch: torch.Tensor, slabs: Slabs) -> Carry:
+        return Carry(scratch, slabs.operand_bytes // (4 * self._dense.VECTOR.value), self._dense)
+
+    def _pitches(self, spec: TensorSpec) -> Pitches:
+        vector, (entry, head, row, column) = spec.vector_width, spec.strides
+        value, key = (row, column) if self._problem.state_v_first else (column, row)
+        return Pitches(entry // vector, head // vector, *map(tl.constexpr, (vector, value, key)))
+
+
+def schedule(problem: Problem, slabs: Slabs) -> list[tuple[Slab, int, int]]:
+    """Each slab, with the blocks that it prepares and the pieces that it scans, over all heads.
+
+    A sequence owns at least one slot, which bounds the pieces.
+    """
+    heads = problem.value_heads
+    return [
+        (Slab(first, end, index % 2), (end - first) * heads, min(problem.sequences, end - first) * heads)
+        for index, (first, end) in enumerate(slabs.ranges())
+    ]

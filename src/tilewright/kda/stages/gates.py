@@ -1,15 +1,16 @@
-"""The activations of the decay gate and of beta."""
+"""The activations of the decay gate and of beta, and the constants of a token's arithmetic."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewright.kda.problem import Gate
+from tilewright.kda.problem import NORM_EPSILON, Gate
 from tilewright.kda.stages.strided import Strided, element
 
 READY = tl.constexpr(Gate.READY.value)
 SOFTPLUS = tl.constexpr(Gate.SOFTPLUS.value)
+EPSILON = tl.constexpr(NORM_EPSILON)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 FLOOR = tl.constexpr(-23.0)

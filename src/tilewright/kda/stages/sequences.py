@@ -1,6 +1,7 @@
 """Finding a program's share of a batch on the device. `tilewright.kda.slabs` explains slots and slabs.
 
-Boundaries are clamped as they are read, so no contents of `cu_seqlens` can cause a stray access.
+Boundaries are clamped as they are read, and a sequence whose index lies outside the pool is padding,
+so no contents of `cu_seqlens` or `state_indices` can cause a stray access.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,8 @@ class Sequences(NamedTuple):
     total: tl.int64
     tokens: tl.int64
     """The length of the token axis."""
+    state_indices: tl.tensor | None
+    pool_size: tl.int64
 
 
 class Slab(NamedTuple):
@@ -36,12 +39,16 @@ class Piece(NamedTuple):
     """The part of one sequence that lies in a slab."""
 
     sequence: tl.tensor
+    home: tl.tensor
+    """Its entry in the initial and the final states."""
+    length: tl.tensor
+    """Of the whole sequence."""
     span: Span
     """Its slot counts from the slab's first."""
     done: tl.tensor
     """Tokens of the sequence in earlier slabs."""
     present: tl.tensor
-    closes: tl.tensor
+    """False if there is no such part, or the sequence is padding."""
 
 
 @triton.jit
@@ -74,26 +81,56 @@ def sequence_at(sequences: Sequences, slot: tl.tensor, BLOCK: tl.constexpr) -> t
 
 
 @triton.jit
-def block_at(sequences: Sequences, slot: tl.tensor, BLOCK: tl.constexpr) -> Span:
-    """The rows whose operands go in `slot`. A spare slot has none: `end <= start`."""
-    span = span_of(sequences, sequence_at(sequences, slot, BLOCK), BLOCK)
-    start = span.start + (slot - span.slot) * BLOCK
-    end = tl.where(slot >= span.slot, tl.minimum(start + BLOCK, span.end), start)
-    return Span(span.batch, start, end, slot)
+def whole_sequence(sequences: Sequences, n: tl.tensor, BLOCK: tl.constexpr = 1) -> Piece:
+    span = span_of(sequences, n, BLOCK)
+    home, present = n, n >= 0
+    if sequences.state_indices is not None:
+        home = tl.load(sequences.state_indices + n).to(tl.int64)
+        present = (home >= 0) & (home < sequences.pool_size)
+    return Piece(n, home, span.end - span.start, span, n * 0, present)
 
 
 @triton.jit
 def piece_at(sequences: Sequences, slab: Slab, index: tl.tensor, BLOCK: tl.constexpr) -> Piece:
     """The piece of the `index`-th sequence that the slab may hold."""
     n = sequence_at(sequences, slab.first, BLOCK) + index
-    span = span_of(sequences, tl.minimum(n, sequences.total - 1), BLOCK)
-    slot = tl.maximum(span.slot, slab.first)
-    done = (slot - span.slot) * BLOCK
-    start = span.start + done
-    end = tl.minimum(span.end, start + (slab.end - slot) * BLOCK)
+    whole = whole_sequence(sequences, tl.minimum(n, sequences.total - 1), BLOCK)
+    slot = tl.maximum(whole.span.slot, slab.first)
+    done = (slot - whole.span.slot) * BLOCK
+    start = whole.span.start + done
+    end = tl.minimum(whole.span.end, start + (slab.end - slot) * BLOCK)
     # An empty sequence is present where it opens, to pass its state through.
-    present = (n < sequences.total) & (slot < slab.end) & ((done == 0) | (start < end))
-    return Piece(n, Span(span.batch, start, end, slot - slab.first), done, present, end == span.end)
+    present = whole.present & (n < sequences.total) & (slot < slab.end) & ((done == 0) | (start < end))
+    return Piece(
+        n, whole.home, whole.length, Span(whole.span.batch, start, end, slot - slab.first), done, present
+    )
+
+
+@triton.jit
+def claim_block(
+    sequences: Sequences,
+    out: tl.tensor,
+    pitch: tl.tensor,
+    slot: tl.tensor,
+    row: tl.tensor,
+    channel: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> Span:
+    """The rows whose operands go in `slot`; none, as `end <= start`, if it is spare or they are padding.
+
+    Also does the slot's share of zeroing the output that no scan will write. The arguments are
+    those of `clear_padding`.
+    """
+    BLOCK: tl.constexpr = row.shape[0]
+    whole = whole_sequence(sequences, sequence_at(sequences, slot, BLOCK), BLOCK)
+    span = whole.span
+    start = span.start + (slot - span.slot) * BLOCK
+    end = tl.where(slot >= span.slot, tl.minimum(start + BLOCK, span.end), start)
+    clear_padding(sequences, out, pitch, slot, row, channel, WIDTH)
+    if not whole.present:
+        first = out + (span.batch * sequences.tokens + start) * pitch
+        tl.store(first + row * pitch + channel, 0.0, mask=(start + row < end) & (channel < WIDTH))
+    return Span(span.batch, start, tl.where(whole.present, end, start), slot)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Where a scan's state comes from and where it goes.
+"""Where a sequence's state comes from and where it goes.
 
 A program holds some rows of one head's transposed state, [V, K]. `Cells` says which.
 """
@@ -8,31 +8,63 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.kda import problem
 from tilewright.kda.stages.sequences import Piece, Slab
-from tilewright.kda.stages.strided import Strided, element
+
+SNAPSHOT_STEP = tl.constexpr(problem.SNAPSHOT_STEP)
+NAN = tl.constexpr(float("nan"))
+
+
+class Pitches(NamedTuple):
+    """Strides of an array of states. Those within a matrix depend on no length, so they are constants."""
+
+    entry: tl.int64
+    """In vectors, as is `head`: that tells the compiler how wide its accesses may be."""
+    head: tl.int64
+    VECTOR: tl.constexpr
+    VALUE: tl.constexpr
+    KEY: tl.constexpr
+
+
+class StateArray(NamedTuple):
+    data: tl.tensor
+    pitches: Pitches
+
+
+class Snapshots(NamedTuple):
+    states: StateArray
+    offsets: tl.tensor
 
 
 class Records(NamedTuple):
     """`tilewright.kda.problem.History`, for a kernel."""
 
-    states: tl.tensor
+    states: StateArray
     first: tl.tensor
     entries: tl.int64
     spacing: tl.int64
 
 
-class States(NamedTuple):
-    initial: Strided | None
-    """Its axes are [sequence, head, K, V] or [sequence, head, V, K]."""
-    final: tl.tensor | None
-    history: Records | None
+class Carry(NamedTuple):
+    """Two float32 states at the end of scratch, which take turns between slabs."""
+
     scratch: tl.tensor
-    carry_offset: tl.int64
-    """In float32s from the start of scratch: two states that take turns between slabs."""
-    heads: tl.int64
+    offset: tl.int64
+    """In vectors."""
+    pitches: Pitches
+
+
+class States(NamedTuple):
+    initial: StateArray | None
+    has_initial: tl.tensor | None
+    final: StateArray | None
+    snapshots: Snapshots | None
+    history: Records | None
+    carry: Carry | None
+    POOLED: tl.constexpr
+    """Whether `final` is `initial`."""
     K: tl.constexpr
     V: tl.constexpr
-    V_FIRST: tl.constexpr
 
 
 class Cells(NamedTuple):
@@ -44,39 +76,83 @@ class Cells(NamedTuple):
 
 
 @triton.jit
-def load_state(states: States, slab: Slab, piece: Piece, cells: Cells) -> tl.tensor:
+def open_state(states: States, piece: Piece, cells: Cells) -> tl.tensor:
+    """The state before a sequence's first token."""
     exists = within(states, cells)
-    if piece.done > 0:
-        state = tl.load(dense(states, carry(states), 1 - slab.parity, cells), mask=exists, other=0.0)
-    elif states.initial is None:
-        state = tl.where(exists, 0.0, 0.0)
+    if states.initial is None:
+        return tl.where(exists, 0.0, 0.0)
     else:
-        if states.V_FIRST:
-            source = element(states.initial, piece.sequence, cells.head, cells.value, cells.key)
-        else:
-            source = element(states.initial, piece.sequence, cells.head, cells.key, cells.value)
-        state = tl.load(source, mask=exists, other=0.0).to(tl.float32)
+        if states.has_initial is not None:
+            exists &= tl.load(states.has_initial + piece.sequence) != 0
+        return tl.load(pointers(states.initial, piece.home, cells), exists, 0.0).to(tl.float32)
+
+
+@triton.jit
+def close_state(states: States, piece: Piece, cells: Cells, state: tl.tensor) -> None:
+    """Stores the state after a sequence's last token, and settles a snapshot that the scan never reached."""
+    if states.final is not None:
+        changed = within(states, cells)
+        if states.POOLED:
+            # Servers pad graphs with empty sequences that name a live slot. Those must not race for it.
+            unchanged = piece.length == 0
+            if states.has_initial is not None:
+                unchanged &= tl.load(states.has_initial + piece.sequence) != 0
+            changed &= ~unchanged
+        tl.store(pointers(states.final, piece.home, cells), state, changed)
+    if states.snapshots is not None:
+        offset = tl.load(states.snapshots.offsets + piece.sequence)
+        aligned = offset % SNAPSHOT_STEP == 0
+        if (offset >= piece.length) | ((offset >= 0) & ~aligned):
+            snapshot = tl.where((offset == piece.length) & aligned, state, NAN)
+            tl.store(
+                pointers(states.snapshots.states, piece.sequence, cells), snapshot, within(states, cells)
+            )
+
+
+@triton.jit
+def load_state(states: States, slab: Slab, piece: Piece, cells: Cells) -> tl.tensor:
+    """The state before a piece."""
+    if piece.done > 0:
+        state = tl.load(carried(states.carry, 1 - slab.parity, cells), within(states, cells), 0.0)
+    else:
+        state = open_state(states, piece, cells)
     return state
 
 
 @triton.jit
 def store_state(states: States, slab: Slab, piece: Piece, cells: Cells, state: tl.tensor) -> None:
-    if not piece.closes:
-        tl.store(dense(states, carry(states), slab.parity, cells), state, mask=within(states, cells))
-    elif states.final is not None:
-        tl.store(dense(states, states.final, piece.sequence, cells), state, mask=within(states, cells))
+    """Hands on the state after a piece."""
+    if piece.done + (piece.span.end - piece.span.start) < piece.length:
+        tl.store(carried(states.carry, slab.parity, cells), state, within(states, cells))
+    else:
+        close_state(states, piece, cells, state)
 
 
 @triton.jit
-def record_state(states: States, piece: Piece, cells: Cells, offset: tl.tensor, state: tl.tensor) -> None:
-    """Adds the state that enters the piece's `offset`-th token to the history, if it belongs there."""
+def snapshot_token(states: States, piece: Piece) -> tl.tensor:
+    """The token of the piece whose entering state is the snapshot. If there is none, no token's index."""
+    if states.snapshots is None:
+        return -1
+    else:
+        offset = tl.load(states.snapshots.offsets + piece.sequence)
+        return tl.where((offset >= 0) & (offset < piece.length), offset - piece.done, -1).to(tl.int32)
+
+
+@triton.jit
+def record_state(
+    states: States, piece: Piece, cells: Cells, token: tl.tensor, snapshot: tl.tensor, state: tl.tensor
+) -> None:
+    """Keeps the state that enters the piece's `token`, if the snapshot or the history wants it."""
+    if states.snapshots is not None:
+        if token == snapshot:
+            tl.store(pointers(states.snapshots.states, piece.sequence, cells), state, within(states, cells))
     history = states.history
     if history is not None:
-        position, spacing = (piece.done + offset).to(tl.int32), history.spacing.to(tl.int32)
-        if (position % spacing == 0) & (piece.span.start + offset < piece.span.end):
+        position, spacing = (piece.done + token).to(tl.int32), history.spacing.to(tl.int32)
+        if (position % spacing == 0) & (position < piece.length):
             entry = tl.load(history.first + piece.sequence) + position // spacing
             if (entry >= 0) & (entry < history.entries):
-                tl.store(dense(states, history.states, entry, cells), state, mask=within(states, cells))
+                tl.store(pointers(history.states, entry, cells), state, within(states, cells))
 
 
 @triton.jit
@@ -85,15 +161,13 @@ def within(states: States, cells: Cells) -> tl.tensor:
 
 
 @triton.jit
-def carry(states: States) -> tl.tensor:
-    return states.scratch.to(tl.pointer_type(tl.float32)) + states.carry_offset
+def carried(carry: Carry, parity: tl.tensor, cells: Cells) -> tl.tensor:
+    data = carry.scratch.to(tl.pointer_type(tl.float32)) + carry.offset * carry.pitches.VECTOR
+    return pointers(StateArray(data, carry.pitches), parity, cells)
 
 
 @triton.jit
-def dense(states: States, base: tl.tensor, entry: tl.tensor, cells: Cells) -> tl.tensor:
-    """Pointers into a contiguous array of states."""
-    matrix = base + (entry * states.heads + cells.head).to(tl.int64) * (states.K * states.V)
-    if states.V_FIRST:
-        return matrix + (cells.value * states.K + cells.key)
-    else:
-        return matrix + (cells.key * states.V + cells.value)
+def pointers(array: StateArray, entry: tl.tensor, cells: Cells) -> tl.tensor:
+    p = array.pitches
+    matrix = array.data + (entry * p.entry + cells.head * p.head) * p.VECTOR
+    return matrix + (cells.value.to(tl.int64) * p.VALUE + cells.key.to(tl.int64) * p.KEY)
