@@ -16,7 +16,7 @@ from tilewright.kda.portable import plan as portable
 from tilewright.kda.problem import History, Inputs, Options, Outputs, Problem
 from tilewright.kda.pytorch import launch as pytorch_launch
 from tilewright.kda.pytorch import plan as pytorch
-from tilewright.runtime.backends import choose_backend, logger
+from tilewright.runtime.backends import announce, choose_backend, logger
 from tilewright.runtime.device import Device, describe_device
 from tilewright.runtime.tensors import RawSpec, TensorSpec, raw_specs
 
@@ -68,7 +68,8 @@ def find_route(specs: tuple[RawSpec | None, ...], options: Options, backend: str
     problem = describe(specs, options)
     device = describe_device(problem.specs.q.device)
     name, plan = choose_plan(problem, device, backend)
-    logger.debug("%s: backend %r runs output %s with %s", problem.name, name, problem.out_shape, plan)
+    announce(f"{problem.name} runs on the {name!r} backend")
+    logger.debug("%s: output %s is planned as %s", problem.name, problem.out_shape, plan)
     writes_out = problem.specs.out is not None and problem.specs.out.is_plain
     return Route(problem, _runner(problem, plan, device), writes_out)
 

@@ -1,9 +1,16 @@
 """Choosing a backend: each one says why it cannot take a call, or says nothing."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 
 logger = logging.getLogger("tilewright")
+
+
+@functools.lru_cache(maxsize=256)
+def announce(message: str) -> None:
+    """Logs at INFO, once for each distinct message."""
+    logger.info("%s", message)
 
 
 def choose_backend(op: str, requested: str, objections: Mapping[str, Callable[[], str | None]]) -> str:

@@ -1,0 +1,1 @@
+"""One file for each host. Importing this package imports no host."""
