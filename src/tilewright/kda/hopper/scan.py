@@ -168,11 +168,12 @@ def step(
 ) -> gl.tensor:
     """The three equations of `operands.py`, transposed. Only `u` and the update depend on each other."""
     zero = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
+    decay = chunk.decay.load(gl.SliceLayout(0, STATE))
     held = as_left(state, TOKENS)
     u = warpgroup_mma(v.permute([1, 0]), chunk.solve.permute([1, 0]), zero, use_acc=False, is_async=True)
     u = warpgroup_mma(held, chunk.w.permute([1, 0]), u, is_async=True)
     output = warpgroup_mma(held, chunk.q.permute([1, 0]), zero, use_acc=False, is_async=True)
-    state *= chunk.decay.load(gl.SliceLayout(0, STATE))[None, :]
+    state *= decay[None, :]
     u = warpgroup_mma_wait(1, deps=[u])
     output = warpgroup_mma(as_left(u, TOKENS), chunk.qk.permute([1, 0]), output, is_async=True)
     state = warpgroup_mma(as_left(u, STATE), chunk.k, state, is_async=True)
