@@ -9,6 +9,8 @@ import os
 import pytest
 import torch
 
+pytest.register_assert_rewrite("cases")
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined

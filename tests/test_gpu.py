@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -91,10 +92,10 @@ def test_a_served_graph_replays_with_other_requests(kernels, kind):
 
 def test_the_first_call_on_a_cold_cache_updates_a_pool_once(kernels, tmp_path, monkeypatch):
     from tilewright.kda import dispatch
-    from tilewright.runtime import launch
+    from tilewright.runtime import kernel
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(launch, "_binaries", {})
+    monkeypatch.setattr(kernel, "_binaries", {})
     dispatch.find_route.cache_clear()
     case = raw_case([50], gate="bounded_slow")
     pool = case["initial_state"].clone()
@@ -145,15 +146,32 @@ def test_two_threads_on_two_streams_get_what_they_get_alone(kernels):
                 assert_identical(got, want)
 
 
+def test_launches_bypass_tritons_launcher_and_give_its_bits(kernels, monkeypatch):
+    from tilewright.kda import dispatch
+    from tilewright.runtime import cuda
+
+    def results_with(program):
+        monkeypatch.setattr(cuda, "Program", program)
+        dispatch.find_route.cache_clear()
+        cases = [raw_case([100, 30], seed=seed) for seed in (0, 1)]  # one plan, other addresses
+        return [x for case in cases for x in (*run(case, kernels), *decode(case, "auto"))]
+
+    linked, link = [], cuda.Program
+    direct = results_with(lambda *args: linked.append(link(*args)) or linked[-1])
+    assert len(linked) == (2 if torch.version.cuda else 0)
+    assert_identical(direct, results_with(mock.Mock(side_effect=cuda.Unsupported("a test says so"))))
+    dispatch.find_route.cache_clear()
+
+
 def test_a_new_length_batch_or_head_count_compiles_nothing(kernels, scratch_budget):
-    from tilewright.runtime import launch
+    from tilewright.runtime import kernel
 
     run(raw_case([100, 30]), kernels)
-    compiled = len(launch._binaries)
+    compiled = len(kernel._binaries)
     scratch_budget(1 << 20)
     for lengths, heads in [([1], 1), ([16], 2), ([4096], 3), ([5] * 16, 16)]:
         run(raw_case(lengths, heads), kernels)
-    assert len(launch._binaries) == compiled
+    assert len(kernel._binaries) == compiled
 
 
 def test_more_sequences_than_a_grid_axis_holds(kernels):

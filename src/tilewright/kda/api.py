@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kda import op
-from tilewright.kda.check import check_boundaries
+from tilewright.kda.check import check_boundaries, check_types
 from tilewright.kda.problem import Inputs, Options
 from tilewright.kda.slabs import cdiv
 
@@ -112,8 +112,8 @@ def chunk_kda(
         raise ValueError(f"chunk_size must be a positive multiple of 16, got {chunk_size!r}")
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
-    vectors = _packed(A_log, dt_bias, cu_seqlens, state_indices, has_initial_state, snapshot_offsets)
-    inputs = _tensors(q, k, v, g, beta, *vectors[:2], initial_state, *vectors[2:], snapshot_states, out)
+    per_sequence = initial_state, cu_seqlens, state_indices, has_initial_state
+    inputs = Inputs(q, k, v, g, beta, A_log, dt_bias, *per_sequence, snapshot_offsets, snapshot_states, out)
     options = Options(
         None if scale is None else float(scale),
         bool(output_final_state),
@@ -168,8 +168,8 @@ def fused_recurrent_kda(
     """
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
-    vectors = _packed(A_log, dt_bias, cu_seqlens, state_indices, has_initial_state)
-    inputs = _tensors(q, k, v, g, beta, *vectors[:2], initial_state, *vectors[2:], None, None, out)
+    per_sequence = initial_state, cu_seqlens, state_indices, has_initial_state
+    inputs = Inputs(q, k, v, g, beta, A_log, dt_bias, *per_sequence, None, None, out)
     options = Options(
         None if scale is None else float(scale),
         bool(output_final_state),
@@ -198,22 +198,11 @@ def _state_layout(
     return bool(state_v_first)
 
 
-def _packed(*vectors: Tensor | None) -> list[Tensor | None]:
-    """Kernels read the small vectors without strides."""
-    return [x.contiguous() if isinstance(x, Tensor) else x for x in vectors]
-
-
-def _tensors(*arguments: Any) -> Inputs[Tensor]:
-    for index, x in enumerate(arguments):
-        if (x is not None or index < 5) and not isinstance(x, Tensor):
-            raise TypeError(f"{Inputs._fields[index]} must be a torch.Tensor, got {type(x).__name__}")
-    return Inputs(*arguments)
-
-
 def _count_chunks(
     inputs: Inputs[Tensor], cu_seqlens_cpu: Tensor | None, chunk_size: int, use_graph: bool
 ) -> int:
     """NT, the number of intermediate states in one batch entry."""
+    check_types(inputs)
     if inputs.q.ndim != 4 or (inputs.cu_seqlens is not None and inputs.cu_seqlens.ndim != 1):
         return 0  # the call's checks will say what is wrong
     tokens = inputs.q.shape[1]

@@ -8,6 +8,7 @@ import torch
 from tilewright.kda.problem import Gate, Inputs, Options, Problem
 from tilewright.runtime.tensors import TensorSpec
 
+REQUIRED = ("q", "k", "v", "g", "beta")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 DTYPES = dict.fromkeys(["cu_seqlens", "state_indices", "snapshot_offsets"], INDICES) | {
@@ -16,7 +17,7 @@ DTYPES = dict.fromkeys(["cu_seqlens", "state_indices", "snapshot_offsets"], INDI
 """Every other tensor has one of `FLOATS`."""
 
 
-def check(specs: Inputs[TensorSpec], options: Options) -> Problem:
+def check(specs: Inputs[TensorSpec], options: Options, history_entries: int = 0) -> Problem:
     _check_dtypes_and_devices(specs)
     _check_tokens(specs)
     batch, tokens, heads, key_dim = specs.q.shape
@@ -39,11 +40,18 @@ def check(specs: Inputs[TensorSpec], options: Options) -> Problem:
         state_v_first=options.state_v_first,
         output_final_state=options.output_final_state and specs.state_indices is None,
         history_spacing=options.history_spacing,
+        history_entries=history_entries,
         recurrent=options.recurrent,
     )
     _check_states(problem)
     _check_buffers(problem)
     return problem
+
+
+def check_types(inputs: Inputs[torch.Tensor]) -> None:
+    for name, x in zip(Inputs._fields, inputs, strict=True):
+        if not isinstance(x, torch.Tensor) and (x is not None or name in REQUIRED):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
 
 
 def check_boundaries(name: str, boundaries: list[int], tokens: int) -> None:
@@ -61,6 +69,8 @@ def check_boundaries(name: str, boundaries: list[int], tokens: int) -> None:
 def _check_dtypes_and_devices(specs: Inputs[TensorSpec]) -> None:
     for name, spec in specs._asdict().items():
         if spec is None:
+            if name in REQUIRED:
+                raise TypeError(f"{name} must be a torch.Tensor, got None")
             continue
         allowed = DTYPES.get(name, FLOATS)
         if spec.dtype not in allowed:

@@ -1,8 +1,6 @@
 """Takes a call through check, plan and launch. All but the launch is cached by the call's specs."""
 
 import functools
-import importlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -13,7 +11,7 @@ from tilewright.kda.check import check
 from tilewright.kda.decode import plan as decode
 from tilewright.kda.hopper import plan as hopper
 from tilewright.kda.portable import plan as portable
-from tilewright.kda.problem import History, Inputs, Options, Outputs, Problem
+from tilewright.kda.problem import Inputs, Options, Outputs, Problem, Runner
 from tilewright.kda.pytorch import launch as pytorch_launch
 from tilewright.kda.pytorch import plan as pytorch
 from tilewright.runtime.backends import announce, choose_backend, logger
@@ -24,10 +22,12 @@ PREFILL_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": portable,
 """Fastest first. Each module has `decline` and `plan`."""
 DECODE_BACKENDS: dict[str, ModuleType] = {"triton": decode, "torch": pytorch}
 
+VECTORS = ("A_log", "dt_bias", "cu_seqlens", "state_indices", "has_initial_state", "snapshot_offsets")
+"""The small inputs, which backends read without strides."""
+
 Plan = hopper.HopperPlan | portable.PortablePlan | decode.DecodePlan | pytorch.TorchPlan
 Results = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 """The output, the final states and the intermediate states."""
-Runner = Callable[[Inputs[torch.Tensor], Outputs], None]
 
 
 @dataclass(frozen=True)
@@ -36,47 +36,52 @@ class Route:
     run: Runner
     writes_out: bool
     """Whether the backend can write the caller's `out` where it is."""
+    strided_vectors: list[str]
+    """Those of `VECTORS` that must be made contiguous first."""
 
 
 def run(inputs: Inputs[torch.Tensor], options: Options, backend: str, history_entries: int) -> Results:
-    route = find_route(raw_specs(inputs), options, backend)
+    route = find_route(raw_specs(inputs), options, backend, history_entries)
     problem, q, given = route.problem, inputs.q, inputs.out
+    for name in route.strided_vectors:
+        inputs = inputs._replace(**{name: getattr(inputs, name).contiguous()})
     if given is not None and route.writes_out and _is_apart(given, inputs):
         out = given
     else:
-        out = q.new_empty(problem.out_shape, dtype=problem.out_dtype)
-    final_state, states = allocate_states(problem, q, history_entries)
-    history = None if states is None else History(states, _first_entries(problem, inputs.cu_seqlens))
-    route.run(inputs, Outputs(out, final_state, history))
-    return out if given is None or given is out else given.copy_(out), final_state, states
+        out = q.new_empty(*problem.out_shape, dtype=problem.out_dtype)
+    final_state, history = allocate_states(problem, q)
+    first_entries = None if history is None else _first_entries(problem, inputs.cu_seqlens)
+    route.run(inputs, Outputs(out, final_state, history, first_entries))
+    return out if given is None or given is out else given.copy_(out), final_state, history
 
 
-def allocate_states(
-    problem: Problem, q: torch.Tensor, history_entries: int
-) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+def allocate_states(problem: Problem, q: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     final_state = states = None
     if problem.output_final_state:
-        final_state = q.new_empty(problem.state_shape, dtype=problem.state_dtype)
+        final_state = q.new_empty(*problem.state_shape, dtype=problem.state_dtype)
     if problem.history_spacing:
         # Zeroed, since a graph's fixed number of entries can exceed the chunks that exist.
-        states = q.new_zeros((history_entries, *problem.state_shape[1:]), dtype=problem.specs.k.dtype)
+        states = q.new_zeros((problem.history_entries, *problem.state_shape[1:]), dtype=problem.specs.k.dtype)
     return final_state, states
 
 
 @functools.lru_cache(maxsize=1024)
-def find_route(specs: tuple[RawSpec | None, ...], options: Options, backend: str) -> Route:
-    problem = describe(specs, options)
+def find_route(
+    specs: tuple[RawSpec | None, ...], options: Options, backend: str, history_entries: int
+) -> Route:
+    problem = describe(specs, options, history_entries)
     device = describe_device(problem.specs.q.device)
     name, plan = choose_plan(problem, device, backend)
     announce(f"{problem.name} runs on the {name!r} backend")
     logger.debug("%s: output %s is planned as %s", problem.name, problem.out_shape, plan)
     writes_out = problem.specs.out is not None and problem.specs.out.is_plain
-    return Route(problem, _runner(problem, plan, device), writes_out)
+    strided = [name for name in VECTORS if (spec := getattr(problem.specs, name)) and not spec.is_contiguous]
+    return Route(problem, _runner(problem, plan), writes_out, strided)
 
 
-def describe(specs: tuple[RawSpec | None, ...], options: Options) -> Problem:
+def describe(specs: tuple[RawSpec | None, ...], options: Options, history_entries: int = 0) -> Problem:
     named: Any = Inputs._make(spec and TensorSpec(*spec) for spec in specs)
-    return check(named, options)
+    return check(named, options, history_entries)
 
 
 def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Plan]:
@@ -87,32 +92,22 @@ def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Pl
         name: functools.partial(module.decline, problem, device) for name, module in backends.items()
     }
     name = choose_backend(problem.name, backend, objections)
-    if problem.tokens == 0:
-        backends = dict.fromkeys(backends, decode) | {
-            "torch": pytorch
-        }  # only states move, and TMA needs rows
+    if problem.tokens == 0 and name != "torch":  # only states move, and TMA needs rows
+        return name, decode.plan(problem, device)
     return name, backends[name].plan(problem, device)
 
 
-def bind_launches(problem: Problem, plan: Plan) -> Any:
-    """The `Launches` in the plan's own package. Imported late: the torch backend must work without Triton."""
-    package = type(plan).__module__.removesuffix(".plan")
-    return importlib.import_module(f"{package}.launch").Launches(problem, plan)
-
-
-def _runner(problem: Problem, plan: Plan, device: Device) -> Runner:
+def _runner(problem: Problem, plan: Plan) -> Runner:
     if problem.sequences == 0:
         return _clear_output
     if isinstance(plan, pytorch.TorchPlan):
         return functools.partial(pytorch_launch.run, problem, plan)
-    from tilewright.runtime.launch import enqueue, interpret
+    from tilewright.kda.launch import make_runner
 
-    submit, launches = interpret if device.interpreted else enqueue, bind_launches(problem, plan)
-    where = problem.specs.q.device
-    return lambda inputs, outputs: submit(launches(inputs, outputs), where)
+    return make_runner(problem, plan)
 
 
-def _clear_output(inputs: Inputs[torch.Tensor], outputs: Outputs) -> None:
+def _clear_output(inputs: Inputs[torch.Tensor], outputs: Outputs[torch.Tensor]) -> None:
     outputs.out.zero_()
 
 
@@ -127,4 +122,4 @@ def _first_entries(problem: Problem, cu_seqlens: torch.Tensor | None) -> torch.T
     else:
         lengths = cu_seqlens.diff()
     entries = (lengths + problem.history_spacing - 1) // problem.history_spacing
-    return entries.cumsum(0) - entries
+    return entries.cumsum(0, dtype=torch.int64) - entries

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kda import dispatch
-from tilewright.kda.check import check
+from tilewright.kda.check import check, check_types
 from tilewright.kda.problem import Inputs, Options
 from tilewright.runtime.tensors import traced_spec
 
@@ -32,10 +32,17 @@ _NO_BACKWARD = "Tilewright's KDA has no backward pass yet: run it under torch.no
 
 def call(inputs: Inputs[Tensor], options: Options, backend: str, history_entries: int) -> dispatch.Results:
     """`dispatch.run`, through an op wherever more than eager execution may be watching."""
-    wants_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    if not (wants_gradient or torch.compiler.is_compiling() or _is_traced(inputs.q)):
-        return dispatch.run(inputs, options, backend, history_entries)
+    try:
+        wants_gradient = torch.is_grad_enabled() and True in [
+            x.requires_grad for x in inputs if x is not None
+        ]
+        if not (wants_gradient or torch.compiler.is_compiling() or _is_traced(inputs.q)):
+            return dispatch.run(inputs, options, backend, history_entries)
+    except AttributeError:
+        check_types(inputs)  # only now, since it would cost every call a tenth of its host time
+        raise
 
+    check_types(inputs)
     pool = None if inputs.state_indices is None else inputs.initial_state
     read = inputs if pool is None else inputs._replace(initial_state=None)
     args = (*read[:_READ_ONLY], *options, backend, history_entries)
@@ -78,9 +85,9 @@ def _compute(*args: Any) -> tuple[Tensor, ...]:
 def _infer_shapes(*args: Any) -> tuple[Tensor, ...]:
     inputs, options, _, history_entries = _unpack(*args)
     specs: Any = Inputs._make(None if x is None else traced_spec(x) for x in inputs)
-    problem = check(specs, options)
+    problem = check(specs, options, history_entries)
     out = inputs.q.new_empty(problem.out_shape, dtype=problem.out_dtype) if inputs.out is None else None
-    return _returned(inputs, out, *dispatch.allocate_states(problem, inputs.q, history_entries))
+    return _returned(inputs, out, *dispatch.allocate_states(problem, inputs.q))
 
 
 def _refuse_gradient(context: Any, *gradients: Tensor) -> NoReturn:

@@ -1,7 +1,9 @@
 """The frozen description of one KDA call, and the tensors that go with it."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -61,21 +63,18 @@ class Options(NamedTuple):
     """Whether the call is `fused_recurrent_kda`."""
 
 
-class History(NamedTuple):
-    """The state that enters every `history_spacing`-th token of each sequence."""
-
-    states: torch.Tensor
-    """[entries, HV, K, V], or [entries, HV, V, K]"""
-    first: torch.Tensor
-    """[N]: the entry at which each sequence starts."""
-
-
-class Outputs(NamedTuple):
+class Outputs(NamedTuple, Generic[T]):
     """Contiguous buffers that a backend fills. It writes a pool and snapshots where `Inputs` has them."""
 
-    out: torch.Tensor
-    final_state: torch.Tensor | None
-    history: History | None
+    out: T
+    final_state: T | None
+    history: T | None
+    """The state that enters every `history_spacing`-th token of each sequence, [entries, HV, ...]."""
+    first_entries: T | None
+    """[N], and only read: where each sequence starts in `history`."""
+
+
+Runner = Callable[[Inputs[torch.Tensor], Outputs[torch.Tensor]], None]
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,7 @@ class Problem:
     state_v_first: bool
     output_final_state: bool
     history_spacing: int
+    history_entries: int
     recurrent: bool
 
     @property
@@ -108,6 +108,11 @@ class Problem:
         return self.specs.state_indices is not None
 
     @property
+    def may_overshoot(self) -> bool:
+        """Whether `beta |k|^2` can pass 1. Then a repeated key flips the state's sign, and errors last."""
+        return not (self.normalize and self.beta_ceiling == 1)
+
+    @cached_property
     def out_dtype(self) -> torch.dtype:
         """FLA's two functions differ."""
         return self.specs.v.dtype if self.recurrent else self.specs.q.dtype
@@ -121,15 +126,15 @@ class Problem:
         """Those of q, k and v, which decide the precision of the arithmetic."""
         return {self.specs.q.dtype, self.specs.k.dtype, self.specs.v.dtype}
 
-    @property
+    @cached_property
     def state_dtype(self) -> torch.dtype:
         return torch.float64 if torch.float64 in self.dtypes else torch.float32
 
-    @property
+    @cached_property
     def out_shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.tokens, self.value_heads, self.value_dim
 
-    @property
+    @cached_property
     def state_shape(self) -> tuple[int, int, int, int]:
         matrix = (self.value_dim, self.key_dim) if self.state_v_first else (self.key_dim, self.value_dim)
         return self.sequences, self.value_heads, *matrix

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -21,11 +22,15 @@ class TensorSpec(NamedTuple):
     """Whether the first element lies on a multiple of `VECTOR_BYTES`."""
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it is laid out as a fresh allocation would be."""
+    def is_contiguous(self) -> bool:
         fresh = contiguous_spec(self.shape, self.dtype, self.device).strides
         axes = zip(self.shape, self.strides, fresh, strict=True)
-        return self.aligned and all(size == 1 or stride == want for size, stride, want in axes)
+        return all(size == 1 or stride == want for size, stride, want in axes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is laid out as a fresh allocation would be."""
+        return self.aligned and self.is_contiguous
 
     @property
     def vector_width(self) -> int:
@@ -34,6 +39,16 @@ class TensorSpec(NamedTuple):
         outer = (stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1)
         packed = self.aligned and self.strides[-1] == 1 and all(stride % width == 0 for stride in outer)
         return width if packed else 1
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Stands in a launch's arguments for a tensor that comes with each call."""
+
+    index: int
+    """Among the tensors that the call passes to its program."""
+    dtype: torch.dtype
+    aligned: bool = True
 
 
 def raw_specs(tensors: Iterable[torch.Tensor | None]) -> tuple[RawSpec | None, ...]:

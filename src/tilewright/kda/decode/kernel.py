@@ -34,11 +34,12 @@ def kda_decode(
         piece = whole_sequence(sequences, n)
         out += piece.span.batch * sequences.tokens * pitch
         if piece.present:
-            cells = Cells(head, value[:, None], tl.arange(0, KEY_TILE)[None, :])
+            key = tl.arange(0, KEY_TILE)
+            cells = Cells(head, value[:, None], key[None, :])
             state = open_state(states, piece, cells)
             for token in range(piece.span.start, piece.span.end):
-                output, state = step(state, tokens, v, piece, token, cells, states.K, states.V)
-                tl.store(out + token * pitch + cells.value, output, mask=cells.value < states.V)
+                output, state = step(state, tokens, v, piece, token, head, key, value, states.K, states.V)
+                tl.store(out + token * pitch + value, output, mask=value < states.V)
             close_state(states, piece, cells, state)
         else:
             for token in range(piece.span.start, piece.span.end):
@@ -55,28 +56,31 @@ def step(
     v: Strided,
     piece: Piece,
     token: tl.tensor,
-    cells: Cells,
+    head: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The output is taken from the state before its update, so that no reduction waits for another."""
-    batch, head, key, real = piece.span.batch, cells.head, cells.key, cells.key < K
-    key_head = head // tokens.group.to(tl.int32)
+    """The output is taken from the state before its update, so that no reduction waits for another.
+
+    The vectors have one axis. As rows they would impose their layout on the state, and transpose it.
+    """
+    batch, key_head, real = piece.span.batch, head // tokens.group.to(tl.int32), key < K
+    g = tl.load(element(tokens.gates.g, batch, token, head, key), real, 0.0)
+    log_decay = lifted_log_decay(tokens.gates, g, head, key, real, K, tl.float32)
+    target = tl.load(element(v, batch, token, head, value), value < V, 0.0).to(tl.float32)
+    beta = load_beta(tokens.betas, batch, token, head, piece.present)
     q = tl.load(element(tokens.q, batch, token, key_head, key), real, 0.0).to(tl.float32)
     k = tl.load(element(tokens.k, batch, token, key_head, key), real, 0.0).to(tl.float32)
-    g = tl.load(element(tokens.gates.g, batch, token, head, key), real, 0.0)
-    value = tl.load(element(v, batch, token, head, cells.value), cells.value < V, 0.0).to(tl.float32)
-    beta = load_beta(tokens.betas, batch, token, head, piece.present)
 
-    q_factor, k_factor = tokens.scale, 1.0
+    q_factor = tokens.scale
     if tokens.NORMALIZE:
-        q_factor *= tl.rsqrt(row_sums(q * q) + EPSILON)
-        k_factor = tl.rsqrt(row_sums(k * k) + EPSILON)
-    state *= tl.exp2(lifted_log_decay(tokens.gates, g, head, key, real, K, tl.float32) * (1 / LIFT))
-    written = beta * k_factor * (value - k_factor * row_sums(state * k))
-    return q_factor * (row_sums(state * q) + row_sums(q * k) * written), state + written * k
-
-
-@triton.jit
-def row_sums(x: tl.tensor) -> tl.tensor:
-    return tl.sum(x, 1, keep_dims=True)
+        q_factor *= tl.rsqrt(tl.sum(q * q) + EPSILON)
+        k *= tl.rsqrt(tl.sum(k * k) + EPSILON)
+    decay = tl.exp2(log_decay * (1 / LIFT))
+    reader = q * decay
+    state_decayed = state * decay[None, :]
+    written = beta * (target - tl.sum(state_decayed * k[None, :], 1))
+    output = q_factor * (tl.sum(state * reader[None, :], 1) + tl.sum(q * k) * written)
+    return output, state_decayed + written[:, None] * k[None, :]

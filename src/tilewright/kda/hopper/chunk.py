@@ -61,8 +61,11 @@ def prepare_chunks(
     k_factor_j = as_row(k_factor)
     inverse = invert(gl.where(j < i, products.kk * (-beta * k_factor) * k_factor_j, 0.0))
     solve = inverse * k_factor * as_row(beta)
-    write(operands.solve, solve)
-    apply_solve(solve * -k_factor_j, operands.w)
+    SPLIT: gl.constexpr = len(operands.solve) == 2
+    write(operands.solve[0], solve)
+    if SPLIT:
+        write(operands.solve[1], rounding_error(solve))
+    apply_solve(solve * -k_factor_j, operands.w, SPLIT)
 
 
 @gluon.jit
@@ -163,15 +166,20 @@ def invert(lower: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def apply_solve(solve: gl.tensor, keys: gl.shared_memory_descriptor) -> None:
-    """`keys = solve @ keys`, with solve in two bf16 parts.
+def apply_solve(solve: gl.tensor, keys: gl.shared_memory_descriptor, SPLIT: gl.constexpr) -> None:
+    """`keys = solve @ keys`
 
     This product feeds the state back into itself. With a repeated key and beta near 2 its terms
-    cancel, and a single bf16 part leaves enough error to make the recurrence diverge.
+    cancel, and solve in a single bf16 part leaves enough error to make the recurrence diverge.
     """
-    high = solve.to(gl.bfloat16)
-    low = (solve - high.to(gl.float32)).to(gl.bfloat16)
     for first in gl.static_range(0, DIM, SLICE):
         tile = keys.slice(first, SLICE, 1)
-        x = read(tile, right_layout(gl.num_warps()))
-        write(tile, dot(high, x, dot(low, x, filled(0.0, CHUNK, SLICE))))
+        x, product = read(tile, right_layout(gl.num_warps())), filled(0.0, CHUNK, SLICE)
+        if SPLIT:
+            product = dot(rounding_error(solve), x, product)
+        write(tile, dot(solve.to(gl.bfloat16), x, product))
+
+
+@gluon.jit
+def rounding_error(x: gl.tensor) -> gl.tensor:
+    return (x - x.to(gl.bfloat16).to(gl.float32)).to(gl.bfloat16)

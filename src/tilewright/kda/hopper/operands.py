@@ -9,10 +9,12 @@ For a chunk of 16 tokens that meets the state `S`, the scan computes
 Norms, `scale`, beta and every decay are folded into these six. A block is several chunks, stacked.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tilewright.kda.hopper import plan
 from tilewright.runtime.gluon import reinterpret, tma_load, tma_store
@@ -31,36 +33,41 @@ class Operands(NamedTuple):
     """[tokens, 128], as are k and w."""
     k: gl.shared_memory_descriptor
     w: gl.shared_memory_descriptor
-    solve: gl.shared_memory_descriptor
-    """[tokens, 16], as is qk."""
     qk: gl.shared_memory_descriptor
+    """[tokens, 16]"""
     decay: gl.shared_memory_descriptor
     """128 float32s a chunk."""
+    solve: Sequence[gl.shared_memory_descriptor]
+    """One or two parts of [tokens, 16]. The second holds what rounding took from the first."""
 
 
 class Scratch(NamedTuple):
     """Two TMA views of one buffer, in which each block's operands are contiguous.
 
-    The three small operands are the same size, so they travel as raw bytes through one descriptor.
+    The small operands are the same size, so they travel as raw bytes through one descriptor.
     Encoding a descriptor costs host time on every call.
     """
 
     wide: gl.tensor
     """Rows of 128 bf16s; a box is one of q, k and w."""
     small: gl.tensor
-    """Rows of 64 bf16s; a box is one of solve, qk and decay."""
+    """Rows of 64 bf16s; a box is one of the other operands."""
 
 
 @gluon.jit
-def allocate_ring(STAGES: gl.constexpr, BLOCK: gl.constexpr) -> Operands:
-    """Each field gains a leading axis of stages; `stage_of` takes it off again."""
+def allocate_ring(STAGES: gl.constexpr, BLOCK: gl.constexpr, SOLVE_PARTS: gl.constexpr) -> Operands:
+    """Each buffer gains a leading axis of stages; `stage_of` takes it off again."""
+    SMALL: gl.constexpr = [STAGES, BLOCK // 4, 64]
+    solve = [gl.allocate_shared_memory(gl.bfloat16, SMALL, TILE)]
+    if SOLVE_PARTS == 2:
+        solve = [solve[0], gl.allocate_shared_memory(gl.bfloat16, SMALL, TILE)]
     return Operands(
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, BLOCK, DIM], TILE),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, BLOCK, DIM], TILE),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, BLOCK, DIM], TILE),
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, BLOCK // 4, 64], TILE),
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, BLOCK // 4, 64], TILE),
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, BLOCK // 4, 64], TILE),
+        gl.allocate_shared_memory(gl.bfloat16, SMALL, TILE),
+        gl.allocate_shared_memory(gl.bfloat16, SMALL, TILE),
+        solve,
     )
 
 
@@ -71,9 +78,9 @@ def stage_of(ring: Operands, stage: gl.tensor) -> Operands:
         ring.q.index(stage),
         ring.k.index(stage),
         ring.w.index(stage),
-        reinterpret(ring.solve.index(stage), gl.bfloat16, [BLOCK, CHUNK], SQUARE),
         reinterpret(ring.qk.index(stage), gl.bfloat16, [BLOCK, CHUNK], SQUARE),
         reinterpret(ring.decay.index(stage), gl.float32, [BLOCK // CHUNK * DIM], VECTOR),
+        [reinterpret(part.index(stage), gl.bfloat16, [BLOCK, CHUNK], SQUARE) for part in ring.solve],
     )
 
 
@@ -92,28 +99,42 @@ def chunk_of(block: Operands, CHUNK_INDEX: gl.constexpr) -> Operands:
         block.q.slice(ROW, CHUNK),
         block.k.slice(ROW, CHUNK),
         block.w.slice(ROW, CHUNK),
-        block.solve.slice(ROW, CHUNK),
         block.qk.slice(ROW, CHUNK),
         block.decay.slice(CHUNK_INDEX * DIM, DIM),
+        [part.slice(ROW, CHUNK) for part in block.solve],
     )
 
 
 @gluon.jit
 def store_stage(ring: Operands, stage: gl.tensor, scratch: Scratch, index: gl.tensor) -> None:
     """Starts copying a stage to the `index`-th block of scratch."""
-    for n in gl.static_range(len(ring)):
+    buffers = in_order(ring)
+    for n in gl.static_range(len(buffers)):
         view, row = place(ring, scratch, index, n)
-        tma_store(view, [row, 0], ring[n].index(stage))
+        tma_store(view, [row, 0], buffers[n].index(stage))
 
 
 @gluon.jit
 def load_stage(
-    ring: Operands, stage: gl.tensor, scratch: Scratch, index: gl.tensor, loaded: gl.shared_memory_descriptor
+    ring: Operands,
+    stage: gl.tensor,
+    scratch: Scratch,
+    index: gl.tensor,
+    loaded: gl.shared_memory_descriptor,
+    OTHER_BYTES: gl.constexpr,
 ) -> None:
-    """Starts the opposite copy, which adds `TOKEN_BYTES` a token to the barrier `loaded`."""
-    for n in gl.static_range(len(ring)):
+    """Starts the opposite copy. The barrier `loaded` waits for it, and for `OTHER_BYTES` more."""
+    UNUSED: gl.constexpr = (2 - len(ring.solve)) * 2 * CHUNK
+    mbarrier.expect(loaded, ring.q.shape[1] * (TOKEN_BYTES - UNUSED) + OTHER_BYTES)
+    buffers = in_order(ring)
+    for n in gl.static_range(len(buffers)):
         view, row = place(ring, scratch, index, n)
-        tma_load(view, [row, 0], loaded, ring[n].index(stage))
+        tma_load(view, [row, 0], loaded, buffers[n].index(stage))
+
+
+@gluon.jit
+def in_order(ring: Operands) -> tuple[gl.shared_memory_descriptor, ...]:
+    return (ring.q, ring.k, ring.w, ring.qk, ring.decay) + ring.solve  # type: ignore[operator]
 
 
 @gluon.jit

@@ -10,8 +10,8 @@ from tilewright.runtime.device import Device
 from tilewright.runtime.tensors import TensorSpec
 
 DIM = 128
-TOKEN_BYTES = 3 * DIM * 2 + 3 * 16 * 2
-"""Scratch for one token of one head: three rows of bf16, and its share of three 512-byte tiles."""
+TOKEN_BYTES = 3 * DIM * 2 + 4 * 16 * 2
+"""Scratch for one token of one head: three rows of bf16, and its share of up to four 512-byte tiles."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class HopperPlan:
     block: int
     """Tokens in a pipeline stage, and in one CTA of preparation."""
     stages: int
+    solve_parts: int
+    """The bf16 numbers that sum to each entry of a chunk's triangular solve."""
     stage_values: bool
     """Whether v is first copied into the output, because TMA cannot read it where it is."""
     slabs: Slabs
@@ -39,7 +41,10 @@ def decline(problem: Problem, device: Device) -> str | None:
 def plan(problem: Problem, device: Device) -> HopperPlan:
     block = 64
     slabs = plan_slabs(problem, block, block * TOKEN_BYTES)
-    return HopperPlan(block, stages=3, stage_values=row_pitch(problem.specs.v) is None, slabs=slabs)
+    stage_values = row_pitch(problem.specs.v) is None
+    return HopperPlan(
+        block, stages=3, solve_parts=1 + problem.may_overshoot, stage_values=stage_values, slabs=slabs
+    )
 
 
 def row_pitch(v: TensorSpec) -> int | None:

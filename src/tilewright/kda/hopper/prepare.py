@@ -16,7 +16,13 @@ from tilewright.runtime.gluon import async_load, barrier
 
 @gluon.jit
 def kda_prepare(
-    wide: gl.tensor, small: gl.tensor, tokens: Tokens, sequences: Sequences, slab: Slab, out: gl.tensor
+    wide: gl.tensor,
+    small: gl.tensor,
+    tokens: Tokens,
+    sequences: Sequences,
+    slab: Slab,
+    out: gl.tensor,
+    SOLVE_PARTS: gl.constexpr,
 ) -> None:
     heads = tokens.heads.to(gl.int32)
     # Last block first: the scan starts with what was written last, and finds it in L2.
@@ -26,12 +32,19 @@ def kda_prepare(
     row, channel = coordinates(True, 0)
     block = claim_block(sequences, out + head * DIM, tokens.heads * DIM, slot, row, channel, DIM)
     if block.start < block.end:
-        prepare_block(tokens, block, head, Scratch(wide, small), index)
+        prepare_block(tokens, block, head, Scratch(wide, small), index, SOLVE_PARTS)
 
 
 @gluon.jit
-def prepare_block(tokens: Tokens, block: Span, head: gl.tensor, scratch: Scratch, index: gl.tensor) -> None:
-    ring = allocate_ring(1, gl.num_warps() * CHUNK)
+def prepare_block(
+    tokens: Tokens,
+    block: Span,
+    head: gl.tensor,
+    scratch: Scratch,
+    index: gl.tensor,
+    SOLVE_PARTS: gl.constexpr,
+) -> None:
+    ring = allocate_ring(1, gl.num_warps() * CHUNK, SOLVE_PARTS)
     operands = stage_of(ring, 0)
     dtype: gl.constexpr = tokens.q.data.dtype.element_ty
     raw = RawBlock(retyped(operands.q, dtype), retyped(operands.k, dtype), retyped(operands.w, gl.float16))

@@ -21,7 +21,6 @@ from tilewright.kda.hopper.operands import (
     CHUNK,
     DIM,
     TILE,
-    TOKEN_BYTES,
     Operands,
     Scratch,
     allocate_ring,
@@ -78,6 +77,7 @@ def kda_scan(
     heads: gl.tensor,
     slab: Slab,
     STAGES: gl.constexpr,
+    SOLVE_PARTS: gl.constexpr,
 ) -> None:
     BLOCK: gl.constexpr = v_map.block_shape[0]
     heads = heads.to(gl.int32)
@@ -86,13 +86,11 @@ def kda_scan(
     piece = piece_at(sequences, slab, index, BLOCK)
     if piece.present:
         span = piece.span
-        row, rows = (
-            (span.batch * sequences.tokens + span.start).to(gl.int32),
-            (span.end - span.start).to(gl.int32),
-        )
+        row = (span.batch * sequences.tokens + span.start).to(gl.int32)
+        rows = (span.end - span.start).to(gl.int32)
         job = Job(row, rows, head, half * WIDTH, span.slot.to(gl.int32) * heads + head, heads)
         pipeline = Pipeline(
-            allocate_ring(STAGES, BLOCK),
+            allocate_ring(STAGES, BLOCK, SOLVE_PARTS),
             gl.allocate_shared_memory(out.dtype.element_ty, [STAGES, BLOCK, WIDTH], TILE),
             allocate_barriers(STAGES),
             allocate_barriers(STAGES),
@@ -129,8 +127,9 @@ def move_blocks(pipeline: Pipeline, job: Job, scratch: Scratch, v_map: gl.tensor
             if previous < job.rows // BLOCK:  # a ragged tail is stored by the scan
                 tma_store(out_map, [job.row + previous * BLOCK, column], values)
         if n < blocks:
-            mbarrier.expect(loaded, BLOCK * (TOKEN_BYTES + 2 * WIDTH))
-            load_stage(pipeline.operands, stage, scratch, job.block + n * job.heads, loaded)
+            load_stage(
+                pipeline.operands, stage, scratch, job.block + n * job.heads, loaded, 2 * BLOCK * WIDTH
+            )
             tma.store_wait(0)
             tma_load(v_map, [job.row + n * BLOCK, column], loaded, values)
     tma.store_wait(0)
@@ -170,7 +169,9 @@ def step(
     zero = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
     decay = chunk.decay.load(gl.SliceLayout(0, STATE))
     held = as_left(state, TOKENS)
-    u = warpgroup_mma(v.permute([1, 0]), chunk.solve.permute([1, 0]), zero, use_acc=False, is_async=True)
+    u = zero
+    for n in gl.static_range(len(chunk.solve)):
+        u = warpgroup_mma(v.permute([1, 0]), chunk.solve[n].permute([1, 0]), u, use_acc=n > 0, is_async=True)
     u = warpgroup_mma(held, chunk.w.permute([1, 0]), u, is_async=True)
     output = warpgroup_mma(held, chunk.q.permute([1, 0]), zero, use_acc=False, is_async=True)
     state *= decay[None, :]

@@ -18,6 +18,7 @@ class Tiles(NamedTuple):
     KEY_SLICE: tl.constexpr
     VALUE_TILE: tl.constexpr
     PRECISION: tl.constexpr
+    SPLIT_SOLVE: tl.constexpr
 
 
 class Operands(NamedTuple):
@@ -27,6 +28,7 @@ class Operands(NamedTuple):
     k: tl.tensor
     w: tl.tensor
     solve: tl.tensor
+    solve_rest: tl.tensor
     qk: tl.tensor
     decay: tl.tensor
 
@@ -36,9 +38,9 @@ def operands_at(scratch: tl.tensor, index: tl.tensor, KEY_TILE: tl.constexpr) ->
     WIDE: tl.constexpr = CHUNK * KEY_TILE
     SQUARE: tl.constexpr = CHUNK * CHUNK
     DECAY: tl.constexpr = KEY_TILE * 32 // scratch.dtype.element_ty.primitive_bitwidth
-    base = scratch + index * (3 * WIDE + 2 * SQUARE + DECAY)
+    base = scratch + index * (3 * WIDE + 3 * SQUARE + DECAY)
     token = tl.arange(0, CHUNK)
     wide = base + token[:, None] * KEY_TILE
     square = base + 3 * WIDE + (token[:, None] * CHUNK + token[None, :])
-    decay = (base + 3 * WIDE + 2 * SQUARE).to(tl.pointer_type(tl.float32))
-    return Operands(wide, wide + WIDE, wide + 2 * WIDE, square, square + SQUARE, decay)
+    decay = (base + 3 * WIDE + 3 * SQUARE).to(tl.pointer_type(tl.float32))
+    return Operands(wide, wide + WIDE, wide + 2 * WIDE, square, square + SQUARE, square + 2 * SQUARE, decay)

@@ -59,6 +59,8 @@ def prepare_chunk(tokens: Tokens, chunk: Span, head: tl.tensor, operands: Operan
     k_factor_j = tl.trans(k_factor)
     solve = invert(kk * (-beta * k_factor) * k_factor_j, tiles.PRECISION) * k_factor * tl.trans(beta)
     tl.store(operands.solve, solve)
+    if tiles.SPLIT_SOLVE:
+        tl.store(operands.solve_rest, solve - solve.to(OPERAND).to(tl.float32))
 
     # In float32 whatever the inputs: a solve in bf16 diverges on a repeated key with beta near 2.
     solve *= -k_factor_j

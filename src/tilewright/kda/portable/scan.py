@@ -36,7 +36,7 @@ def kda_portable_scan(
             live = (token < span.end) & (value < tiles.V)
             values = tl.load(element(v, span.batch, token, head, value), mask=live, other=0.0)
             operands = operands_at(scratch, (span.slot + chunk) * heads + head, tiles.KEY_TILE)
-            output, state = step(state, operands, values, tiles.PRECISION)
+            output, state = step(state, operands, values, tiles.PRECISION, tiles.SPLIT_SOLVE)
             row = (span.batch * sequences.tokens + token) * heads + head
             tl.store(out + row * tiles.V + value, output, mask=live)
         store_state(states, slab, piece, cells, state)
@@ -44,12 +44,14 @@ def kda_portable_scan(
 
 @triton.jit
 def step(
-    state: tl.tensor, chunk: Operands, v: tl.tensor, PRECISION: tl.constexpr
+    state: tl.tensor, chunk: Operands, v: tl.tensor, PRECISION: tl.constexpr, SPLIT_SOLVE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     OPERAND: tl.constexpr = chunk.q.dtype.element_ty
     key = tl.arange(0, state.shape[1])[None, :]
     held = state.to(OPERAND)
     u = tl.dot(v.to(OPERAND), tl.trans(tl.load(chunk.solve)), input_precision=PRECISION)
+    if SPLIT_SOLVE:
+        u = tl.dot(v.to(OPERAND), tl.trans(tl.load(chunk.solve_rest)), u)
     u = tl.dot(held, tl.trans(tl.load(chunk.w + key)), u, input_precision=PRECISION).to(OPERAND)
     output = tl.dot(held, tl.trans(tl.load(chunk.q + key)), input_precision=PRECISION)
     output = tl.dot(u, tl.trans(tl.load(chunk.qk)), output, input_precision=PRECISION)

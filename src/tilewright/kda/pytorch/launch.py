@@ -25,7 +25,9 @@ class Sequence(NamedTuple):
     snapshot_offset: int
 
 
-def run(problem: Problem, plan: TorchPlan, inputs: Inputs[torch.Tensor], outputs: Outputs) -> None:
+def run(
+    problem: Problem, plan: TorchPlan, inputs: Inputs[torch.Tensor], outputs: Outputs[torch.Tensor]
+) -> None:
     """On a GPU this reads boundaries and indices on the host, which the other backends never do."""
     sequences = _list_sequences(problem, inputs)
     outputs.out[:, : sequences[0].start] = outputs.out[:, sequences[-1].end :] = 0
@@ -53,7 +55,11 @@ def _list_sequences(problem: Problem, inputs: Inputs[torch.Tensor]) -> list[Sequ
 
 
 def _run_sequence(
-    problem: Problem, plan: TorchPlan, inputs: Inputs[torch.Tensor], outputs: Outputs, sequence: Sequence
+    problem: Problem,
+    plan: TorchPlan,
+    inputs: Inputs[torch.Tensor],
+    outputs: Outputs[torch.Tensor],
+    sequence: Sequence,
 ) -> None:
     def oriented(state: torch.Tensor) -> torch.Tensor:
         return state.mT if problem.state_v_first else state
@@ -63,13 +69,13 @@ def _run_sequence(
     if inputs.initial_state is not None and sequence.has_initial_state:
         state.copy_(oriented(inputs.initial_state[sequence.home]))
 
-    snapshot, length, history = None, sequence.end - sequence.start, outputs.history
+    snapshot, length, history, firsts = None, sequence.end - sequence.start, *outputs[2:]
     for position, chunk in _chunks(problem, plan, inputs, sequence):
         if position == sequence.snapshot_offset:
             snapshot = state
-        if history is not None and position % problem.history_spacing == 0:
-            record = int(history.first[sequence.number]) + position // problem.history_spacing
-            history.states[record] = oriented(state)
+        if history is not None and firsts is not None and position % problem.history_spacing == 0:
+            record = int(firsts[sequence.number]) + position // problem.history_spacing
+            history[record] = oriented(state)
         out, state = step(state, chunk)
         token, count = sequence.start + position, min(plan.chunk, length - position)
         outputs.out[sequence.entry, token : token + count] = out[:, :count].transpose(0, 1)

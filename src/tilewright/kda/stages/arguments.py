@@ -1,6 +1,6 @@
-"""Packs a call's tensors into the arguments that the shared device functions take."""
+"""Packs a call's buffers into the arguments that the shared device functions take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton.language as tl
@@ -11,7 +11,7 @@ from tilewright.kda.stages.gates import Betas, Gates
 from tilewright.kda.stages.sequences import Sequences, Slab
 from tilewright.kda.stages.states import Carry, Pitches, Records, Snapshots, StateArray, States
 from tilewright.kda.stages.strided import Strided, strides_of
-from tilewright.runtime.tensors import TensorSpec, contiguous_spec
+from tilewright.runtime.tensors import Buffer, TensorSpec, contiguous_spec
 
 
 class Tokens(NamedTuple):
@@ -29,64 +29,71 @@ class Tokens(NamedTuple):
     NORMALIZE: tl.constexpr
 
 
-class Arguments:
-    """Whatever does not depend on the tensors' addresses is worked out once, here."""
+class Call(NamedTuple):
+    """A problem, and stand-ins for its tensors. A program takes the inputs, the outputs, then scratch."""
 
-    def __init__(self, problem: Problem) -> None:
-        specs = problem.specs
-        self._problem = problem
-        self._strides = [strides_of(spec) for spec in (specs.q, specs.k, specs.g, specs.beta)]
-        self._forms = [tl.constexpr(x) for x in (problem.gate.value, problem.beta_ceiling, problem.normalize)]
-        self._constants = [tl.constexpr(x) for x in (problem.pooled, problem.key_dim, problem.value_dim)]
-        self._pool_size = 0 if specs.initial_state is None else specs.initial_state.shape[0]
-        self._dense = self._pitches(contiguous_spec(problem.state_shape, torch.float32, specs.q.device))
-        self._initial = specs.initial_state and self._pitches(specs.initial_state)
-        self._snapshots = specs.snapshot_states and self._pitches(specs.snapshot_states)
+    problem: Problem
+    inputs: Inputs[Any]
+    outputs: Outputs[Any]
 
-    def sequences(self, inputs: Inputs[torch.Tensor]) -> Sequences:
-        problem = self._problem
-        return Sequences(
-            inputs.cu_seqlens, problem.sequences, problem.tokens, inputs.state_indices, self._pool_size
-        )
+    @classmethod
+    def describe(cls, problem: Problem) -> Self:
+        inputs = (spec and Buffer(n, spec.dtype, spec.aligned) for n, spec in enumerate(problem.specs))
+        dtypes = (problem.out_dtype, problem.state_dtype, problem.specs.k.dtype, torch.int64)
+        outputs = (Buffer(n, dtype) for n, dtype in enumerate(dtypes, len(Inputs._fields)))
+        return cls(problem, Inputs._make(inputs), Outputs._make(outputs))
 
-    def tokens(self, inputs: Inputs[torch.Tensor]) -> Tokens:
-        problem = self._problem
-        q, k, g, beta = self._strides
-        gate_form, beta_ceiling, normalize = self._forms
+    def scratch(self, dtype: torch.dtype) -> Buffer:
+        return Buffer(len(self.inputs) + len(self.outputs), dtype)
+
+    def strided(self, name: str) -> Strided:
+        return Strided(getattr(self.inputs, name), strides_of(getattr(self.problem.specs, name)))
+
+    def sequences(self) -> Sequences:
+        problem, inputs, pool = self.problem, self.inputs, self.problem.specs.initial_state
+        slots = 0 if pool is None else pool.shape[0]
+        return Sequences(inputs.cu_seqlens, problem.sequences, problem.tokens, inputs.state_indices, slots)
+
+    def tokens(self) -> Tokens:
+        problem, inputs, form = self.problem, self.inputs, tl.constexpr(self.problem.gate.value)
         return Tokens(
-            Strided(inputs.q, q),
-            Strided(inputs.k, k),
-            Gates(Strided(inputs.g, g), inputs.A_log, inputs.dt_bias, problem.lower_bound, gate_form),
-            Betas(Strided(inputs.beta, beta), beta_ceiling),
+            self.strided("q"),
+            self.strided("k"),
+            Gates(self.strided("g"), inputs.A_log, inputs.dt_bias, problem.lower_bound, form),
+            Betas(self.strided("beta"), tl.constexpr(problem.beta_ceiling)),
             problem.scale,
             problem.value_heads,
             problem.value_heads // problem.heads,
-            normalize,
+            tl.constexpr(problem.normalize),
         )
 
-    def states(self, inputs: Inputs[torch.Tensor], outputs: Outputs, carry: Carry | None) -> States:
-        initial = final = snapshots = records = None
-        if self._initial:
-            initial = StateArray(inputs.initial_state, self._initial)
-        if inputs.state_indices is not None:
+    def states(self, carry: Carry | None) -> States:
+        problem, inputs, outputs, specs = *self, self.problem.specs
+        initial = final = snapshots = history = None
+        if specs.initial_state is not None:
+            initial = StateArray(inputs.initial_state, self._pitches(specs.initial_state))
+        if problem.pooled:
             final = initial
-        elif outputs.final_state is not None:
-            final = StateArray(outputs.final_state, self._dense)
-        if self._snapshots:
-            snapshots = Snapshots(
-                StateArray(inputs.snapshot_states, self._snapshots), inputs.snapshot_offsets
-            )
-        if history := outputs.history:
-            array = StateArray(history.states, self._dense)
-            records = Records(array, history.first, len(history.states), self._problem.history_spacing)
-        return States(initial, inputs.has_initial_state, final, snapshots, records, carry, *self._constants)
+        elif problem.output_final_state:
+            final = StateArray(outputs.final_state, self._pitches())
+        if specs.snapshot_states is not None:
+            array = StateArray(inputs.snapshot_states, self._pitches(specs.snapshot_states))
+            snapshots = Snapshots(array, inputs.snapshot_offsets)
+        if problem.history_spacing:
+            array = StateArray(outputs.history, self._pitches())
+            history = Records(array, outputs.first_entries, problem.history_entries, problem.history_spacing)
+        constants = map(tl.constexpr, (problem.pooled, problem.key_dim, problem.value_dim))
+        return States(initial, inputs.has_initial_state, final, snapshots, history, carry, *constants)
 
-    def carry(self, scratch: torch.Tensor, slabs: Slabs) -> Carry:
-        return Carry(scratch, slabs.operand_bytes // (4 * self._dense.VECTOR.value), self._dense)
+    def carry(self, slabs: Slabs) -> Carry:
+        pitches = self._pitches()
+        return Carry(self.scratch(torch.float32), slabs.operand_bytes // (4 * pitches.VECTOR.value), pitches)
 
-    def _pitches(self, spec: TensorSpec) -> Pitches:
+    def _pitches(self, spec: TensorSpec | None = None) -> Pitches:
+        """By default, those of fresh states."""
+        spec = spec or contiguous_spec(self.problem.state_shape, torch.float32, self.problem.specs.q.device)
         vector, (entry, head, row, column) = spec.vector_width, spec.strides
-        value, key = (row, column) if self._problem.state_v_first else (column, row)
+        value, key = (row, column) if self.problem.state_v_first else (column, row)
         return Pitches(entry // vector, head // vector, *map(tl.constexpr, (vector, value, key)))
 
 

@@ -37,7 +37,7 @@ class Snapshots(NamedTuple):
 
 
 class Records(NamedTuple):
-    """`tilewright.kda.problem.History`, for a kernel."""
+    """The state that enters every `spacing`-th token. A sequence's entries start at its `first`."""
 
     states: StateArray
     first: tl.tensor
@@ -162,7 +162,7 @@ def within(states: States, cells: Cells) -> tl.tensor:
 
 @triton.jit
 def carried(carry: Carry, parity: tl.tensor, cells: Cells) -> tl.tensor:
-    data = carry.scratch.to(tl.pointer_type(tl.float32)) + carry.offset * carry.pitches.VECTOR
+    data = carry.scratch + carry.offset * carry.pitches.VECTOR
     return pointers(StateArray(data, carry.pitches), parity, cells)
 
 

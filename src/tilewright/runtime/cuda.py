@@ -1,0 +1,179 @@
+"""Runs a program through the CUDA driver, with the least host time that Python allows.
+
+Triton's launcher converts every argument, asks the driver about every pointer and encodes every TMA
+descriptor on every launch. Here all that is done once. The kernels' parameters point into one table of
+addresses, so a call only fills in that table, repoints the descriptors and launches.
+"""
+
+import ctypes
+import functools
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from ctypes import byref, c_float, c_int, c_int32, c_int64, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+import torch
+from triton.compiler import CompiledKernel
+
+from tilewright.runtime.kernel import Launch, TensorMap, parameters
+from tilewright.runtime.tensors import Buffer
+
+DESCRIPTOR_BYTES = 128
+"""The size of a `CUtensorMap`, and its alignment."""
+SCRATCH_POINTERS = 2
+"""Triton ends every kernel's parameters with these. No kernel here asks for its scratch, so they are null."""
+
+RAW_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+"""The unsigned `CUtensorMapDataType` of each element size. A plain copy needs to know no more."""
+INTERLEAVE_NONE, L2_PROMOTION_128B, FILL_ZERO = 0, 2, 0
+
+
+class Unsupported(Exception):
+    """The driver, or the way in which this Triton passes parameters, is not one that we know."""
+
+
+class LaunchConfig(ctypes.Structure):
+    """`CUlaunchConfig`"""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
+class Descriptor:
+    """A `CUtensorMap` whose address can change."""
+
+    def __init__(self, tensor_map: TensorMap, encoding: dict[str, Any]) -> None:
+        """`encoding` is the compiler's: it splits a block that is wider than its swizzle."""
+        self.index = tensor_map.base.index
+        self._tensor_map, self._encoding, self._address = tensor_map, encoding, None
+        memory = ctypes.create_string_buffer(2 * DESCRIPTOR_BYTES)
+        offset = -ctypes.addressof(memory) % DESCRIPTOR_BYTES
+        self.words = (c_uint64 * (DESCRIPTOR_BYTES // 8)).from_buffer(memory, offset)
+
+    def point_at(self, address: Any) -> None:
+        if self._address is None:
+            self._encode(address)
+        elif address != self._address:
+            _check(_driver().cuTensorMapReplaceAddress(self.words, c_void_p(address)))
+        self._address = address
+
+    def _encode(self, address: int) -> None:
+        size, shape = self._tensor_map.base.dtype.itemsize, self._tensor_map.shape[::-1]
+        pitches, rank = [size * stride for stride in self._tensor_map.strides[::-1]], len(shape)
+        extents = (c_uint64 * rank)(*shape), (c_uint64 * rank)(*pitches[1:])
+        box = (c_uint32 * rank)(*self._encoding["block_size"][::-1]), (c_uint32 * rank)(*[1] * rank)
+        modes = INTERLEAVE_NONE, self._encoding["swizzle"], L2_PROMOTION_128B, FILL_ZERO
+        encode = _driver().cuTensorMapEncodeTiled
+        _check(encode(self.words, RAW_TYPES[size], rank, c_void_p(address), *extents, *box, *modes))
+        last_byte = sum((extent - 1) * pitch for extent, pitch in zip(shape, pitches, strict=True))
+        if last_byte + 1 < 128 << 10 and _driver_version() <= 13010:
+            self.words[1] &= ~(1 << 21)  # these drivers set it wrongly; CUTLASS and Triton clear it too
+
+
+class Program:
+    def __init__(self, launches: list[Launch], binaries: list[CompiledKernel], device: torch.device) -> None:
+        self._device, self._context = device.index, _primary_context(device.index)
+        arguments = [list(parameters(launch.args)) for launch in launches]
+        bases = (arg.base if isinstance(arg, TensorMap) else arg for arg in itertools.chain(*arguments))
+        self._indices = sorted({base.index for base in bases if isinstance(base, Buffer)})
+        self._addresses = (c_uint64 * len(self._indices))()
+        self._descriptors: dict[tuple[Any, ...], Descriptor] = {}
+        self._launches = []
+        self._values = []  # owns the memory that `_launches` points to
+        for launch, args, binary in zip(launches, arguments, binaries, strict=True):
+            values = list(self._lay_out(args, binary))
+            if [ctypes.sizeof(value) for value in values] != _parameter_sizes(binary.function):
+                raise Unsupported(f"{binary.name} takes other parameters than expected")
+            pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+            config = _configure(launch.programs, binary)
+            self._launches.append((config, byref(config), c_void_p(binary.function), pointers))
+            self._values.append(values)
+        self._lock = threading.Lock()  # the tables are shared, and ctypes lets other threads run
+
+    def __call__(self, tensors: Sequence[Any]) -> None:
+        driver, stream = _driver(), torch._C._cuda_getCurrentRawStream(self._device)
+        with self._lock:
+            # Another device may be current, or in a new thread none.
+            _check(driver.cuCtxPushCurrent_v2(self._context))
+            try:
+                self._addresses[:] = [tensors[index].data_ptr() for index in self._indices]
+                for descriptor in self._descriptors.values():
+                    descriptor.point_at(tensors[descriptor.index].data_ptr())
+                for config, reference, function, pointers in self._launches:
+                    config.stream = stream
+                    _check(driver.cuLaunchKernelEx(reference, function, pointers, None))
+            finally:
+                driver.cuCtxPopCurrent_v2(None)
+
+    def _lay_out(self, args: list[Any], binary: CompiledKernel) -> Iterator[Any]:
+        """A C value for each of the kernel's parameters."""
+        encodings = iter(getattr(binary.metadata, "tensordesc_meta", None) or ())
+        for arg in args:
+            if isinstance(arg, Buffer):
+                yield c_uint64.from_buffer(self._addresses, 8 * self._indices.index(arg.index))
+            elif isinstance(arg, TensorMap):
+                if (encoding := next(encodings, None)) is None:
+                    raise Unsupported(f"{binary.name} does not say how its descriptors are encoded")
+                key = (arg.base, arg.shape, arg.strides, encoding["swizzle"], *encoding["block_size"])
+                if key not in self._descriptors:
+                    self._descriptors[key] = Descriptor(arg, encoding)
+                yield self._descriptors[key].words
+                yield from (*map(c_int32, arg.shape), *map(c_int64, arg.strides))
+            else:
+                yield c_float(arg) if isinstance(arg, float) else c_int64(arg)
+        yield from [c_void_p()] * SCRATCH_POINTERS
+
+
+def _configure(programs: int, binary: CompiledKernel) -> LaunchConfig:
+    metadata = binary.metadata
+    if metadata.num_ctas != 1 or metadata.global_scratch_size or metadata.profile_scratch_size:
+        raise Unsupported(f"{binary.name} needs a cluster, or Triton's own scratch")
+    return LaunchConfig((programs, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    if torch.version.cuda is None:
+        raise Unsupported("this is no NVIDIA GPU")
+    driver = ctypes.CDLL("libcuda.so.1")
+    if not hasattr(driver, "cuFuncGetParamInfo"):
+        raise Unsupported("the driver is older than CUDA 12.4")
+    return driver
+
+
+@functools.cache
+def _driver_version() -> int:
+    _check(_driver().cuDriverGetVersion(byref(version := c_int())))
+    return version.value
+
+
+@functools.cache
+def _primary_context(index: int) -> c_void_p:
+    """The one that PyTorch uses."""
+    _check(_driver().cuDeviceGet(byref(device := c_int()), index))
+    _check(_driver().cuDevicePrimaryCtxRetain(byref(context := c_void_p()), device))
+    return context
+
+
+@functools.cache
+def _parameter_sizes(function: int) -> list[int]:
+    sizes: list[int] = []
+    offset, size = c_size_t(), c_size_t()
+    while not _driver().cuFuncGetParamInfo(
+        c_void_p(function), c_size_t(len(sizes)), byref(offset), byref(size)
+    ):
+        sizes.append(size.value)
+    return sizes
+
+
+def _check(status: int) -> None:
+    if status:
+        _driver().cuGetErrorString(status, byref(message := ctypes.c_char_p()))
+        raise RuntimeError(f"CUDA error {status}: {(message.value or b'unknown').decode()}")

@@ -1,0 +1,128 @@
+"""Describing a launch without its tensors, and compiling for it.
+
+`kernel[grid](...)` inspects every argument on every call, and compiles anew when an integer becomes 1
+or a multiple of 16. Here a launch is described once for each plan, and its signature holds no fact
+about an integer's value, so a new length never compiles anything.
+
+Arguments map to kernel parameters by their Python type:
+
+| Argument                   | Parameter                                  |
+|----------------------------|--------------------------------------------|
+| `int`, `float`             | int64, float32                             |
+| `None`, `tl.constexpr(x)`  | a compile-time constant                    |
+| `Buffer`                   | a pointer, known to be aligned if it is so |
+| `TensorMap`                | a TMA descriptor (top level only)          |
+| `NamedTuple` of the above  | a tuple with the same fields               |
+"""
+
+import functools
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import JITFunction, MockTensor, mangle_type
+
+from tilewright.runtime.tensors import VECTOR_BYTES, Buffer
+
+Path = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tensor as TMA sees it. It has the fields that Triton's launcher reads from a `TensorDescriptor`."""
+
+    base: Any
+    """A `Buffer`, or at a launch its tensor."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block_shape: tuple[int, ...]
+    layout: Any
+    padding: str = "zero"
+    round_f32_to_tf32: bool = False
+
+
+class Kernel:
+    """A Triton or Gluon function and its compiler options."""
+
+    def __init__(self, function: JITFunction, **options: int) -> None:
+        self.function = function
+        self.options = {"enable_fp_fusion": True, **options}
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    programs: int
+    """The size of the grid, which has one axis: only the first can pass 65,535."""
+    args: tuple[Any, ...]
+
+
+class Signature:
+    """What the compiler may assume about a launch's arguments."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.constants: dict[Path, Any] = {}
+        self.attributes: dict[Path, Any] = {}
+        named = zip(launch.kernel.function.arg_names, launch.args, strict=True)
+        self.types = {name: self._add(arg, (i,)) for i, (name, arg) in enumerate(named)}
+
+    def key(self) -> tuple[Any, ...]:
+        return tuple(self.types.values()), tuple(self.constants.items()), tuple(self.attributes)
+
+    def _add(self, arg: Any, path: Path) -> Any:
+        if arg is None or isinstance(arg, tl.constexpr):
+            self.constants[path] = None if arg is None else arg.value
+            return "constexpr"
+        if isinstance(arg, tuple):
+            return type(arg)(*[self._add(item, (*path, i)) for i, item in enumerate(arg)])
+        if isinstance(arg, TensorMap):
+            return f"tensordesc<{_type_name(arg.base.dtype)}{list(arg.block_shape)},{arg.layout!r}>"
+        if isinstance(arg, Buffer):
+            if arg.aligned:
+                self.attributes[path] = [["tt.divisibility", VECTOR_BYTES]]
+            return f"*{_type_name(arg.dtype)}"
+        return {int: "i64", float: "fp32"}[type(arg)]
+
+
+@functools.cache
+def _type_name(dtype: torch.dtype) -> str:
+    return mangle_type(MockTensor(dtype)).removeprefix("*")
+
+
+def parameters(args: tuple[Any, ...]) -> Iterator[int | float | Buffer | TensorMap]:
+    """The arguments that reach the GPU, in order."""
+    for arg in args:
+        if isinstance(arg, tuple):
+            yield from parameters(arg)
+        elif arg is not None and not isinstance(arg, tl.constexpr):
+            yield arg
+
+
+def compile_for(launch: Launch, target: GPUTarget) -> CompiledKernel:
+    """Needs no GPU."""
+    function, signature = launch.kernel.function, Signature(launch)
+    kind = GluonASTSource if function.is_gluon() else ASTSource
+    source = kind(function, signature.types, signature.constants, signature.attributes)
+    return triton.compile(source, target=target, options=launch.kernel.options)
+
+
+_binaries: dict[tuple[Any, ...], CompiledKernel] = {}
+_compiling = threading.Lock()
+
+
+def load(launch: Launch, device: torch.device) -> CompiledKernel:
+    """The launch's binary, on the device."""
+    key = (launch.kernel.function, device, Signature(launch).key(), *launch.kernel.options.items())
+    with _compiling:
+        if key not in _binaries:
+            with torch.cuda.device(device):
+                binary = compile_for(launch, triton.runtime.driver.active.get_current_target())
+                _ = binary.run  # loads the module, which sets `binary.function`
+            _binaries[key] = binary
+        return _binaries[key]
