@@ -1,0 +1,81 @@
+"""Tilewright as a backend of flash-linear-attention: after `register()`, FLA's KDA functions run on it.
+
+FLA asks a backend before it has checked anything, and serves a call itself if the backend declines.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.integrations.hosts import announce
+from tilewright.kda.api import chunk_kda, fused_recurrent_kda
+from tilewright.kda.portable.plan import LARGEST_DIM
+
+__all__ = ["register"]
+
+Verdict = tuple[bool, str | None]
+
+_PREFILL = inspect.signature(chunk_kda).parameters
+_POSITIONAL = [name for name, x in _PREFILL.items() if x.kind is x.POSITIONAL_OR_KEYWORD]
+"""FLA's parameters too, in its order."""
+_KEYWORDS = {*_POSITIONAL, "A_log", "dt_bias", "chunk_size", "transpose_state_layout"}
+"""FLA ignores any other, so a call through FLA does too."""
+
+
+def register() -> None:
+    """Makes Tilewright FLA's first choice for KDA in this process. `FLA_TILEWRIGHT=0` switches it off."""
+    try:
+        from fla import backends
+        from fla.ops.kda import chunk, fused_recurrent
+    except ImportError as error:
+        raise ImportError(f"Tilewright's FLA backend needs fla-core 0.6 or later: {error}") from error
+
+    policy = {"backend_type": "tilewright", "env_var": "FLA_TILEWRIGHT", "priority": 0}
+    backend = type("TilewrightBackend", (backends.BaseBackend,), policy)
+    backends.register(chunk.chunk_kda, backend=backend, verifier=_verify_prefill)(_prefill)
+    backends.register(fused_recurrent.fused_recurrent_kda_fwd, backend=backend, verifier=_verify_decode)(
+        _decode
+    )
+
+
+def _verify_prefill(*args: Any, **kwargs: Any) -> Verdict:
+    call = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+    if call.get("cp_context") is not None:
+        return _decline("chunk_kda", "it has a cp_context")
+    return _verify("chunk_kda", call)
+
+
+def _prefill(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    announce("FLA's chunk_kda runs on Tilewright")
+    return chunk_kda(*args, **{name: x for name, x in kwargs.items() if name in _KEYWORDS})
+
+
+def _verify_decode(*args: Any, **kwargs: Any) -> Verdict:
+    """Takes the calls that FLA's public `fused_recurrent_kda` makes."""
+    if args or kwargs.get("inplace_final_state", True) or kwargs.get("ssm_state_indices") is not None:
+        return _decline("fused_recurrent_kda", "it calls FLA's inner function with a state for each token")
+    if kwargs["beta"].ndim == kwargs["v"].ndim:
+        return _decline("fused_recurrent_kda", "it has a beta for each channel")
+    return _verify("fused_recurrent_kda", kwargs)
+
+
+def _decode(
+    *, inplace_final_state: bool, ssm_state_indices: None = None, num_accepted_tokens: Any = None, **call: Any
+) -> tuple[Tensor, Tensor | None]:
+    announce("FLA's fused_recurrent_kda runs on Tilewright")
+    return fused_recurrent_kda(**call)
+
+
+def _verify(function: str, call: dict[str, Any]) -> Verdict:
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in call.values()):
+        return _decline(function, "it needs gradients")
+    if max(call["k"].shape[-1], call["v"].shape[-1]) > LARGEST_DIM:
+        return _decline(function, f"its heads are wider than {LARGEST_DIM}")
+    return True, None
+
+
+def _decline(function: str, reason: str) -> Verdict:
+    announce(f"a call of FLA's {function} runs on FLA's own kernels, since {reason}")
+    return False, reason

@@ -1,0 +1,108 @@
+"""Runs the KDA layers of one transformers model on Tilewright.
+
+A layer's `forward` calls two module-level functions. Rebinding those would change every model in the
+process, so the model's layers get a copy of `forward` instead, with globals of its own.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilewright.integrations.hosts import announce
+from tilewright.kda.api import chunk_kda, fused_recurrent_kda
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "chunk_kimi_delta_attention": chunk_kda,
+    "recurrent_kimi_delta_attention": fused_recurrent_kda,
+}
+PACKING = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
+"""The keywords that say where the documents of a packed batch lie."""
+
+_forwards: dict[type, Callable[..., Tensor]] = {}
+
+
+def is_kda_layer(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and KERNELS.keys() <= set(code.co_names)
+
+
+def accelerate_kda(model: nn.Module) -> int:
+    """Returns the number of KDA layers."""
+    layers = [module for module in model.modules() if is_kda_layer(module)]
+    for layer in layers:
+        # With a `device_map`, a hook owns `forward` and calls `_old_forward`.
+        name = "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
+        setattr(layer, name, functools.partial(_forward, layer))
+    for module in model.modules():
+        stack = getattr(module, "layers", None)
+        is_decoder = isinstance(stack, nn.ModuleList) and any(map(is_kda_layer, stack.modules()))
+        if is_decoder and _refuse_unmarked_packing not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_refuse_unmarked_packing, with_kwargs=True)
+    return len(layers)
+
+
+def _forward(layer: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if type(layer) not in _forwards:
+        _forwards[type(layer)] = _rebind(type(layer).forward)
+    forward = _forwards[type(layer)]
+    if all(kwargs.get(name) is None for name in PACKING):
+        return forward(layer, hidden_states, *args, **kwargs)
+
+    # The short convolution would leak too, so each document goes through the whole layer alone.
+    if any(x is not None for x in (*args, *map(kwargs.get, ("cache", "cache_params", "attention_mask")))):
+        raise ValueError("a packed batch needs use_cache=False and no attention_mask")
+    documents = hidden_states.flatten(0, 1).split(_document_lengths(kwargs))
+    outputs = [forward(layer, document[None]) for document in documents if len(document)]
+    return torch.cat(outputs, dim=1).unflatten(1, hidden_states.shape[:2])[0]
+
+
+def _document_lengths(kwargs: dict[str, Any]) -> list[int]:
+    for name in ("cu_seq_lens_q", "cu_seqlens"):
+        if kwargs.get(name) is not None:
+            return kwargs[name].diff().tolist()
+    return [n for row in kwargs["seq_idx"] for n in row.unique_consecutive(return_counts=True)[1].tolist()]
+
+
+def _refuse_unmarked_packing(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Attention takes positions that restart, with no mask, for a packed batch. KDA layers never see them."""
+    call = dict(zip(("input_ids", "attention_mask", "position_ids"), args, strict=False)) | kwargs
+    positions = call.get("position_ids")
+    if positions is None or positions.ndim != 2 or positions.shape[1] < 2:
+        return
+    if all(call.get(name) is None for name in ("attention_mask", *PACKING)) and (positions.diff() != 1).any():
+        raise ValueError(
+            "position_ids restart, as in a packed batch, but KDA layers need cu_seq_lens_q to keep its "
+            "documents apart; DataCollatorWithFlattening(return_flash_attn_kwargs=True) gives it"
+        )
+
+
+def _rebind(function: Any) -> Callable[..., Tensor]:
+    """A copy of a function, and of the decorators around it, that finds Tilewright under `KERNELS`' names."""
+    scope, closure = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        closure = tuple(types.CellType(_rebind(inner)) if c.cell_contents is inner else c for c in closure)
+    else:
+        scope = scope | {name: functools.partial(_attend, name, scope[name]) for name in KERNELS}
+        del scope["__name__"]  # or torch.compile would look the names up in the original module
+    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _attend(name: str, stock: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Any:
+    """The model's own keywords arrive here too."""
+    tensors = (q, k, v, kwargs["g"], kwargs["beta"], kwargs["initial_state"])
+    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if not torch.compiler.is_compiling():
+        announce(
+            f"{name} runs on {'the stock kernel, for its gradients' if needs_gradient else 'Tilewright'}"
+        )
+    if needs_gradient:
+        return stock(q, k, v, **kwargs)
+    names = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
+    return KERNELS[name](*tensors[:5], **{option: kwargs[option] for option in names})

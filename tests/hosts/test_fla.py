@@ -1,0 +1,89 @@
+"""Tilewright as FLA's backend, through FLA's own entry points."""
+
+import logging
+import os
+from unittest import mock
+
+import pytest
+import torch
+from cases import DEVICE, assert_identical, boundaries, decode, dense, raw_case, ready_case, run
+
+from tilewright.integrations.fla import register
+from tilewright.runtime.backends import announce
+
+kda = pytest.importorskip("fla.ops.kda")
+
+
+@pytest.fixture(autouse=True)
+def registered(caplog):
+    os.environ.pop("FLA_TILEWRIGHT", None)
+    register()
+    announce.cache_clear()
+    caplog.set_level(logging.INFO, "tilewright")
+    yield
+    os.environ["FLA_TILEWRIGHT"] = "0"  # FLA cannot unregister, and other tests compare with its own kernels
+
+
+@pytest.fixture
+def own_prefill():
+    """Stands in for FLA's kernels, which take minutes to tune."""
+    with mock.patch("fla.ops.kda.chunk.ChunkKDAFunction") as function:
+        yield function.apply
+
+
+@pytest.fixture
+def own_decode():
+    with mock.patch("fla.ops.kda.fused_recurrent.fused_recurrent_kda_fwd_kernel") as kernel:
+        yield kernel.__getitem__
+
+
+@pytest.mark.parametrize("make", [raw_case, ready_case])
+def test_prefill_runs_on_tilewright(make, caplog):
+    case = make([70, 30])
+    assert_identical(kda.chunk_kda(**case, output_final_state=True), run(case, "auto"))
+    assert "FLA's chunk_kda runs on Tilewright" in caplog.text
+
+
+def test_positional_arguments_aliases_and_stray_keywords_mean_what_they_mean_to_fla():
+    case = dense(ready_case([40]))
+    tensors = [case[name] for name in ("q", "k", "v", "g", "beta")]
+    strays = {"cu_seq_lens_q": boundaries(0, 40), "state_indices": boundaries(-1)}
+    with pytest.warns(DeprecationWarning, match="transpose_state_layout"):
+        got = kda.chunk_kda(*tensors, 0.5, case["initial_state"], True, transpose_state_layout=True, **strays)
+    assert_identical(got, run(case, "auto", scale=0.5))
+
+
+@pytest.mark.parametrize("state_v_first", [False, True])
+def test_decode_runs_on_tilewright(state_v_first, caplog):
+    case = dense(raw_case([2, 2, 2])) | {"state_v_first": state_v_first}
+    assert_identical(kda.fused_recurrent_kda(**case, output_final_state=True), decode(case, "auto"))
+    assert "FLA's fused_recurrent_kda runs on Tilewright" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["q", "A_log"])
+def test_fla_serves_a_call_that_needs_gradients(name, own_prefill, caplog):
+    case = raw_case([70])
+    case[name].requires_grad_()
+    assert kda.chunk_kda(**case) is own_prefill.return_value
+    assert "FLA's own kernels, since it needs gradients" in caplog.text
+    with torch.no_grad():
+        assert torch.equal(kda.chunk_kda(**case)[0], run(case, "auto")[0])
+
+
+def test_fla_serves_context_parallelism_and_wide_heads(own_prefill):
+    context = mock.Mock(cu_seqlens=boundaries(0, 70))
+    kda.chunk_kda(**raw_case([70]) | {"initial_state": None}, cp_context=context)
+    kda.chunk_kda(**raw_case([70], dims=(64, 512)))
+    assert own_prefill.call_count == 2
+
+
+def test_fla_serves_a_beta_for_each_channel_and_states_updated_in_place(own_decode):
+    case = dense(raw_case([1, 1]))
+    kda.fused_recurrent_kda(**case | {"beta": torch.rand(2, 1, 2, 128, device=DEVICE)})
+    kda.fused_recurrent.fused_recurrent_kda_fwd(**case, ssm_state_indices=boundaries(1, 0))
+    assert own_decode.call_count == 2
+
+
+def test_the_environment_switches_the_backend_off(own_prefill):
+    os.environ["FLA_TILEWRIGHT"] = "0"
+    assert kda.chunk_kda(**raw_case([70])) is own_prefill.return_value
