@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from tilewright.bench import peers, timing
+from tilewright.bench import peers, serving, timing
 from tilewright.bench.chart import draw_chart
 from tilewright.bench.environment import versions
 from tilewright.bench.kda import TOLERANCE, run_benchmark
@@ -44,18 +44,18 @@ def _parser() -> argparse.ArgumentParser:
     about = "show versions, the device, and which backends can run on it"
     commands.add_parser("info", help=about, description=about).set_defaults(command=info)
 
-    suites = commands.add_parser("bench", help="check and time an op beside its peers")
+    bench = commands.add_parser("bench", help="check and time an op beside its peers")
+    suites, output = bench.add_subparsers(required=True), argparse.ArgumentParser(add_help=False)
+    output.add_argument("--output", type=Path, metavar="FOLDER", help="for the results; default: a new one")
     about = "KDA prefill, beside the memory floor and each installed peer"
-    kda = suites.add_subparsers(required=True).add_parser(
-        "kda", parents=[backend], help=about, description=about
-    )
+    kda = suites.add_parser("kda", parents=[backend, output], help=about, description=about)
     kda.add_argument("--shapes", nargs="+", choices=SHAPES, help="default: all on a GPU, the first on a CPU")
     kda.add_argument("--gates", nargs="+", choices=GATES, default=list(GATES), help="default: all")
     kda.add_argument("--peers", nargs="*", choices=peers.PEERS, help="default: all that are installed")
-    kda.add_argument(
-        "--output", type=Path, metavar="FOLDER", help="for kda.json and kda.svg; default: a new one"
-    )
     kda.set_defaults(command=bench_kda)
+    about = "KDA as servers call it: host time, decode, pools, short sequences and a whole layer"
+    suite = suites.add_parser("serving", parents=[output], help=about, description=about)
+    suite.set_defaults(command=bench_serving)
     return parser
 
 
@@ -102,19 +102,32 @@ def bench_kda(args: argparse.Namespace) -> int:
         raise UsageError(f"{', '.join(missing)}: {'not installed' if on_gpu else 'peers need a GPU'}")
     json_path, chart_path = _new_files(args.output, "kda.json", "kda.svg")
 
-    def progress(line: str) -> None:
-        print(line, file=sys.stderr, flush=True)
-
-    progress(f"Peers: {', '.join(chosen_peers) or 'none'}.")
+    _progress(f"Peers: {', '.join(chosen_peers) or 'none'}.")
     if "fla" in chosen_peers:
-        progress("FLA autotunes for some minutes on its first run.")
+        _progress("FLA autotunes for some minutes on its first run.")
     shapes = args.shapes or list(SHAPES)[: None if on_gpu else 1]
-    report = run_benchmark(shapes, args.gates, chosen_peers, args.backend, device, progress)
+    report = run_benchmark(shapes, args.gates, chosen_peers, args.backend, device, _progress)
     print(report.to_markdown())
     json_path.write_text(report.to_json(), encoding="utf-8")
     chart_path.write_text(draw_chart(report), encoding="utf-8")
-    progress(f"Wrote {json_path} and {chart_path}.")
+    _progress(f"Wrote {json_path} and {chart_path}.")
     return 0 if all(row.results[OURS].status == "ok" for row in report.rows) else 1
+
+
+def bench_serving(args: argparse.Namespace) -> int:
+    device = default_device()
+    if device.type != "cuda":
+        raise UsageError("bench serving needs a GPU")
+    [json_path] = _new_files(args.output, "serving.json")
+    report = serving.run_benchmark(device, _progress)
+    print(report.to_markdown())
+    json_path.write_text(report.to_json(), encoding="utf-8")
+    _progress(f"Wrote {json_path}.")
+    return 0
+
+
+def _progress(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def _new_files(folder: Path | None, *names: str) -> list[Path]:

@@ -1,5 +1,6 @@
 """The KDA prefill benchmark: every implementation is checked on every workload, then timed on it."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,8 @@ def run_benchmark(
     entrants = {OURS: ours} | {name: peers.PEERS[name] for name in peer_names}
     bandwidth = timing.copy_bytes_per_us(device)
     rows: list[Row] = []
+    # First: once the profiler has run, every launch is slower.
+    host_us = _host_times(entrants, shapes[0], device) if device.type == "cuda" else {}
     for gate in gates:
         for shape in shapes:
             progress(f"[{len(rows) + 1}/{len(gates) * len(shapes)}] {gate} {shape}")
@@ -37,7 +40,6 @@ def run_benchmark(
             want = workload.solve()
             results = {name: _measure(name, peer, workload, want) for name, peer in entrants.items()}
             rows.append(Row(gate, shape, workload.floor_bytes() / bandwidth, results))
-    host_us = _host_times(entrants, rows, device) if device.type == "cuda" else {}
     return Report(describe_device(device).name, versions(), backend, bandwidth / 1e6, rows, host_us)
 
 
@@ -58,13 +60,13 @@ def _measure(name: str, peer: peers.Peer, workload: Workload, want: tuple[Any, .
     return Measurement("ok", time, *reported)
 
 
-def _host_times(entrants: dict[str, peers.Peer], rows: list[Row], device: torch.device) -> dict[str, float]:
-    """On 64 tokens, with a gate and a head count that the implementation has already run."""
+def _host_times(entrants: dict[str, peers.Peer], shape: str, device: torch.device) -> dict[str, float]:
+    """On 64 tokens, with a gate that every peer takes. One that fails here is reported by `_measure`."""
+    heads, lengths = SHAPES[shape]
+    long, short = (make_workload(heads, tokens, "bounded_slow", device) for tokens in (lengths, [64]))
     times = {}
     for name, peer in entrants.items():
-        row = next((row for row in rows if row.results[name].status == "ok"), None)
-        if row is not None:
-            times[name] = timing.host_us(
-                peer.bind(make_workload(SHAPES[row.shape][0], [64], row.gate, device))
-            )
+        with contextlib.suppress(Exception):
+            peer.bind(long)()  # a peer that autotunes keeps the choice that it made on its first call
+            times[name] = timing.host_us(peer.bind(short))
     return times

@@ -77,7 +77,7 @@ def _gate_section(gate: str, rows: list[Row], names: list[str]) -> str:
     table.append(
         ["worst error", "", *(_worst_error([row.results[name] for row in rows]) for name in names), ""]
     )
-    return _markdown_table(table)
+    return markdown_table(table)
 
 
 def _mean_ratio(ratios: list[float | None]) -> str:
@@ -92,7 +92,7 @@ def _worst_error(measurements: list[Measurement]) -> str:
     return "not finite" if len(finite) < len(errors) else f"{max(finite):.1e}" if finite else ""
 
 
-def _markdown_table(table: list[list[str]]) -> str:
+def markdown_table(table: list[list[str]]) -> str:
     first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
     rule = ["-" * first, *("-" * (width - 1) + ":" for width in others)]
     lines = (

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -10,6 +10,8 @@ Call = Callable[[], object]
 
 SPIN_CYCLES = 20_000_000
 """About 10 ms: the host enqueues a whole call while the GPU is still busy."""
+EVICTION_BYTES = 128 << 20
+"""More than any L2 holds."""
 
 
 def elapsed_us(call: Call, device: torch.device) -> float:
@@ -18,7 +20,7 @@ def elapsed_us(call: Call, device: torch.device) -> float:
 
 def device_us(call: Call, repeats: int = 11) -> float:
     """The median time on the GPU, with a cold L2 and no host time."""
-    evictor = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
+    evictor = torch.empty(EVICTION_BYTES, dtype=torch.uint8, device="cuda")
     call()
     times = []
     for _ in range(repeats):
@@ -31,6 +33,17 @@ def device_us(call: Call, repeats: int = 11) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3)
     return float(statistics.median(times))
+
+
+def graph_us(rivals: Sequence[Sequence[Call]], repeats: int = 21) -> list[float]:
+    """The median time a call, of each rival's calls in a CUDA graph. The rivals take turns."""
+    graphs = [torch.cuda.CUDAGraph() for _ in rivals]
+    for graph, calls in zip(graphs, rivals, strict=True):
+        with torch.cuda.graph(graph):
+            for call in calls:
+                call()
+    rounds = [[device_us(graph.replay, repeats=1) for graph in graphs] for _ in range(repeats)]
+    return [statistics.median(times) / len(calls) for calls, *times in zip(rivals, *rounds, strict=True)]
 
 
 def kernel_sum_us(call: Call, repeats: int = 5) -> float:

@@ -1,0 +1,170 @@
+"""The serving benchmark: what a host pays for KDA, beside FLA where that is installed.
+
+Every call is checked before it is timed.
+"""
+
+import copy
+import functools
+import importlib.util
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from tilewright.bench import peers, timing
+from tilewright.bench.environment import versions
+from tilewright.bench.kda import TOLERANCE
+from tilewright.bench.results import markdown_table
+from tilewright.bench.workloads import SHAPES, Workload, errors, make_workload
+from tilewright.integrations.accelerate import accelerate
+from tilewright.kda.api import chunk_kda, fused_recurrent_kda
+from tilewright.kda.reference import recurrent_kda, worst_head_error
+from tilewright.runtime.device import describe_device
+
+HEADS = 32
+LAYER_TOLERANCE = 2e-2
+"""Between two bf16 layers, neither of which is the truth."""
+
+
+class WrongResult(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Comparison:
+    case: str
+    us: float
+    baseline: str = "fla"
+    baseline_us: float | None = None
+
+
+@dataclass(frozen=True)
+class ServingReport:
+    device: str
+    versions: dict[str, str]
+    rows: list[Comparison]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1) + "\n"
+
+    def to_markdown(self) -> str:
+        table = [["case", "tilewright", "baseline", "its time", "speedup"]]
+        for row in self.rows:
+            theirs = row.baseline_us
+            against = [row.baseline, f"{theirs:.1f}", f"{theirs / row.us:.2f}x"] if theirs else [""] * 3
+            table.append([row.case, f"{row.us:.1f}", *against])
+        software = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.device}; {software}. Times in us.\n\n{markdown_table(table)}"
+
+
+@torch.inference_mode()
+def run_benchmark(device: torch.device, progress: Callable[[str], None]) -> ServingReport:
+    suite, rows = Suite(device, with_fla=peers.PEERS["fla"].installed()), []
+    # Host times first: once the profiler has run, every launch is slower.
+    for part in (suite.host_times, suite.decode, suite.pool, suite.short_sequences, suite.layer):
+        for row in part():
+            progress(f"{row.case}: {row.us:.1f} us")
+            rows.append(row)
+    return ServingReport(describe_device(device).name, versions(), rows)
+
+
+@dataclass(frozen=True)
+class Suite:
+    device: torch.device
+    with_fla: bool
+
+    def host_times(self) -> Iterator[Comparison]:
+        for call in self._prefills(self._workload([8192])):
+            call()  # FLA keeps the autotuning choices that it made on its first call
+        workload = self._workload([64])
+        want = workload.solve()
+        times = [timing.host_us(_checked(call, want)) for call in self._prefills(workload)]
+        yield _versus_fla("host time, prefill", times)
+        request = self._requests(1, state_v_first=True)
+        want = recurrent_kda(**request)
+        times = [timing.host_us(_checked(decode(request), want)) for decode in self._decoders()]
+        yield _versus_fla("host time, decode", times)
+
+    def decode(self) -> Iterator[Comparison]:
+        for layout, state_v_first in (("[V, K]", True), ("[K, V]", False)):
+            for batch in (1, 32, 256):
+                request = self._requests(batch, state_v_first)
+                want, state = recurrent_kda(**request), request["initial_state"]
+                # As in a model with many layers, a state has left L2 before its next turn.
+                copies = max(timing.EVICTION_BYTES // state.nbytes, 4)
+                layers = [request | {"initial_state": state.clone()} for _ in range(copies)]
+                steps = [[_checked(decode(x), want) for x in layers] for decode in self._decoders()]
+                yield _versus_fla(f"decode, batch {batch}, states {layout}", timing.graph_us(steps))
+
+    def pool(self) -> Iterator[Comparison]:
+        workload = self._workload(SHAPES["h32_1x8192"][1])
+        plain, state = peers.tilewright(workload), workload.initial_state
+        want, pool, snapshots = plain(), state.repeat(8, 1, 1, 1), torch.empty_like(state)
+        vectors = {"state_indices": 5, "has_initial_state": True, "snapshot_offsets": 8128}
+        arguments = replace(workload, initial_state=pool).arguments()
+        arguments |= {name: torch.tensor([x], device=self.device) for name, x in vectors.items()}
+
+        def pooled() -> tuple[torch.Tensor, torch.Tensor]:
+            return chunk_kda(**arguments, snapshot_states=snapshots)[0], pool[5:6]
+
+        us, plain_us = (timing.device_us(call, repeats=31) for call in (_checked(pooled, want), plain))
+        yield Comparison("h32_1x8192 with a pool and a snapshot", us, "without", plain_us)
+
+    def short_sequences(self) -> Iterator[Comparison]:
+        workload = self._workload([1 + n % 64 for n in range(256)])
+        want = workload.solve()
+        timers = (timing.device_us, timing.kernel_sum_us)
+        times = [
+            time(_checked(call, want)) for time, call in zip(timers, self._prefills(workload), strict=False)
+        ]
+        yield _versus_fla("256 sequences of 1 to 64 tokens", times)
+
+    def layer(self) -> Iterator[Comparison]:
+        """transformers runs FLA's kernels whenever it can import them."""
+        if not self.with_fla or importlib.util.find_spec("transformers") is None:
+            return
+        from transformers.models.kimi_linear import modeling_kimi_linear as kimi
+
+        config = kimi.KimiLinearConfig(hidden_size=2304, linear_num_heads=HEADS, linear_head_dim=128)
+        with self.device:
+            stock = kimi.KimiLinearDeltaAttention(config, layer_idx=0).bfloat16().eval()
+            hidden_states = torch.randn(1, 8192, config.hidden_size, dtype=torch.bfloat16)
+        gates = self._workload([1])
+        stock.forget_gate.A_log.view(-1).copy_(gates.A_log)
+        stock.forget_gate.dt_bias.view(-1).copy_(gates.dt_bias.view(-1))
+        ours = accelerate(copy.deepcopy(stock))
+        if (error := worst_head_error(ours(hidden_states), stock(hidden_states), 0)) > LAYER_TOLERANCE:
+            raise WrongResult(f"the accelerated layer is {error:.1e} from the stock one")
+        times = [timing.device_us(functools.partial(layer, hidden_states)) for layer in (ours, stock)]
+        yield _versus_fla("a Kimi Linear layer, 8,192 tokens", times)
+
+    def _workload(self, lengths: list[int]) -> Workload:
+        return make_workload(HEADS, lengths, "softplus", self.device)
+
+    def _requests(self, batch: int, state_v_first: bool) -> dict[str, Any]:
+        """One token for each of `batch` sequences."""
+        request = self._workload([1] * batch).arguments()
+        request |= {name: request[name][0, :, None] for name in ("q", "k", "v", "g", "beta")}
+        return request | {"cu_seqlens": None, "state_v_first": state_v_first}
+
+    def _prefills(self, workload: Workload) -> list[peers.Call]:
+        return [peers.tilewright(workload), *([peers.fla(workload)] if self.with_fla else [])]
+
+    def _decoders(self) -> Iterator[Callable[[dict[str, Any]], peers.Call]]:
+        yield lambda request: lambda: fused_recurrent_kda(**request, output_final_state=True)
+        if self.with_fla:
+            from fla.ops.kda import fused_recurrent_kda as fla_decode
+
+            yield lambda request: lambda: fla_decode(**request, output_final_state=True)
+
+
+def _checked(call: peers.Call, want: tuple[torch.Tensor, ...]) -> peers.Call:
+    if (error := max(errors(call(), want))) > 2 * TOLERANCE:  # FLA's calls come here too
+        raise WrongResult(f"a call errs by {error:.1e}")
+    return call
+
+
+def _versus_fla(case: str, times: list[float]) -> Comparison:
+    return Comparison(case, times[0], "fla", times[1] if len(times) > 1 else None)
