@@ -1,0 +1,87 @@
+"""Compiles a call's kernels for a GPU that is not there, and reads what came out.
+
+A kernel that was defined under `TRITON_INTERPRET` cannot be compiled, so this runs in a process of its own.
+"""
+
+import collections
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+import tilewright as tw
+from tilewright.kda import dispatch
+from tilewright.kda.launch import list_launches
+from tilewright.runtime.device import Device
+from tilewright.runtime.kernel import compile_for
+from tilewright.runtime.tensors import raw_specs
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z][A-Z0-9_]*)([^;]*);")
+TARGET = re.compile(r"0x[0-9a-f]+")
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    shared_bytes: int
+    registers: int
+    instructions: collections.Counter
+    loops: list[collections.Counter]
+    """The instructions between each backward branch and its target."""
+
+
+def describe_call(function, case):
+    """The problem that `tw.<function>(**case)` would hand to a backend."""
+
+    def describe(inputs, options, backend, history_entries):
+        raise StopIteration(dispatch.describe(raw_specs(inputs), options, history_entries))
+
+    with mock.patch.object(dispatch, "run", describe):
+        try:
+            getattr(tw, function)(**case)
+        except StopIteration as stop:
+            return stop.value
+
+
+def compile_launches(problem, arch, backend):
+    device = Device("absent", arch, triton.__version__)
+    target = GPUTarget("hip", arch, 64) if device.is_amd else GPUTarget("cuda", device.capability, 32)
+    _, plan = dispatch.choose_plan(problem, device, backend)
+    return [compile_for(launch, target) for launch in list_launches(problem, plan)]
+
+
+def compile_problem(problem, arch, backend):
+    return [read_binary(kernel) for kernel in compile_launches(problem, arch, backend)]
+
+
+def read_binary(kernel):
+    if "cubin" not in kernel.asm:
+        listing = kernel.asm["amdgcn"]
+        registers = int(re.search(r"\.vgpr_count:\s+(\d+)", listing)[1])
+        opcodes = collections.Counter(re.findall(r"^\s+([a-z]+_[a-z]+)", listing, re.MULTILINE))
+        return Binary(kernel.name, kernel.metadata.shared, registers, opcodes, [])
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        listing = subprocess.check_output([CUOBJDUMP, "-res-usage", "-sass", cubin.name], text=True)
+    code = [(int(address, 16), opcode, rest) for address, opcode, rest in INSTRUCTION.findall(listing)]
+    branches = [
+        (int(TARGET.search(rest)[0], 16), address) for address, opcode, rest in code if opcode == "BRA"
+    ]
+    # Slow paths lie past the last exit. Their way back is no loop.
+    exits = [address for address, opcode, _ in code if opcode == "EXIT"]
+    loops = [(start, end) for start, end in branches if start < end < max(exits)]
+
+    def count(start, end):
+        return collections.Counter(opcode for address, opcode, _ in code if start <= address <= end)
+
+    registers = int(re.search(r"REG:(\d+)", listing)[1])
+    whole = count(0, code[-1][0])
+    return Binary(kernel.name, kernel.metadata.shared, registers, whole, [count(*loop) for loop in loops])

@@ -1,0 +1,84 @@
+"""The `tilewright` command."""
+
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from conftest import HAS_GPU, KERNELS
+
+from tilewright.bench import peers, workloads
+from tilewright.bench.kda import run_benchmark
+from tilewright.cli import main
+from tilewright.runtime.device import default_device
+
+
+@pytest.fixture
+def short_shapes(monkeypatch):
+    monkeypatch.setitem(workloads.SHAPES, "h32_1x2048", (2, [70, 30]))
+
+
+def test_demo_prints_the_backend_the_error_and_the_time(capsys):
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert f"backend  {KERNELS[0] if HAS_GPU else 'torch'}\n" in printed
+    assert float(re.search(r"error    output (\S+),", printed)[1]) <= (5e-3 if HAS_GPU else 1e-4)
+    assert float(re.search(r"time     (\S+) ms", printed)[1]) > 0
+
+
+def test_info_says_why_a_backend_is_unavailable(capsys):
+    assert main(["info"]) == 0
+    printed = capsys.readouterr().out
+    assert torch.__version__ in printed
+    assert re.search(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)
+
+
+def test_bench_writes_a_table_json_and_a_chart_and_overwrites_nothing(tmp_path, capsys, short_shapes):
+    command = ["bench", "kda", "--shapes", "h32_1x2048", "--peers", "--output", str(tmp_path)]
+    assert main(command) == 0
+    assert capsys.readouterr().out.count("| h32_1x2048") == 3
+    written = (tmp_path / "kda.json").read_text()
+    assert [row["results"]["tilewright"]["status"] for row in json.loads(written)["rows"]] == ["ok"] * 3
+    assert ElementTree.parse(tmp_path / "kda.svg").getroot().tag.endswith("svg")
+
+    with pytest.raises(SystemExit, match="2"):
+        main(command)
+    assert "exists already" in capsys.readouterr().err
+    assert (tmp_path / "kda.json").read_text() == written
+
+
+def test_a_peer_that_is_wrong_or_fails_is_reported_and_not_timed(monkeypatch, short_shapes):
+    def overflowing(workload):
+        return lambda: tuple(x * torch.inf for x in peers.tilewright(workload)())
+
+    def broken(workload):
+        raise OSError("no such library")
+
+    for bind in (overflowing, broken, peers.flashkda):
+        monkeypatch.setitem(peers.PEERS, bind.__name__, peers.Peer(bind, lambda: True))
+    names = ["overflowing", "broken", "flashkda"]
+    report = run_benchmark(["h32_1x2048"], ["softplus"], names, "auto", default_device(), print)
+    results = [report.rows[0].results[name] for name in names]
+    assert [(m.status, m.us) for m in results] == [("wrong", None), ("failed", None), ("unsupported", None)]
+    assert "no such library" in report.to_markdown()
+    assert json.loads(report.to_json())["rows"][0]["results"]["overflowing"]["output_error"] is None
+
+
+@pytest.mark.skipif(HAS_GPU, reason="is about machines with no GPU")
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("demo --backend hopper", "needs a Hopper GPU"),
+        ("bench kda --peers fla", "peers need a GPU"),
+        ("bench serving", "needs a GPU"),
+    ],
+)
+def test_what_cannot_run_here_gets_a_message_and_leaves_no_files(
+    command, message, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,68 @@
+"""Plans are pure functions of a call and a device, so any GPU can be invented."""
+
+import itertools
+
+import pytest
+import torch
+
+from tilewright.kda.dispatch import choose_plan, describe
+from tilewright.kda.problem import Inputs, Options
+from tilewright.runtime.device import Device
+from tilewright.runtime.tensors import raw_specs
+
+H100 = Device("H100", "sm_90", "3.6.0")
+
+
+def problem(tokens=100, heads=2, sequences=1, dim=128, dtype=torch.bfloat16, **options):
+    x = torch.empty(1, tokens, heads, dim, dtype=dtype, device="meta")
+    tensors = dict.fromkeys("qkvg", x) | {"beta": x[..., 0]}
+    tensors["cu_seqlens"] = x.new_empty(sequences + 1, dtype=torch.int32)
+    return describe(raw_specs(map(tensors.get, Inputs._fields)), Options(**options))
+
+
+@pytest.mark.parametrize(
+    ("device", "call", "backend"),
+    [
+        (H100, {}, "hopper"),
+        (H100, {"dtype": torch.float16}, "hopper"),
+        (H100, {"dtype": torch.float32}, "triton"),
+        (H100, {"dim": 64}, "triton"),
+        (H100, {"recurrent": True}, "triton"),
+        (H100, {"dim": 512}, "torch"),
+        (H100, {"dtype": torch.float64}, "torch"),
+        (Device("A100", "sm_80", "3.6.0"), {}, "triton"),
+        (Device("B200", "sm_100", "3.10.0"), {}, "triton"),
+        (Device("MI300X", "gfx942", "3.9.0"), {}, "triton"),
+        (Device("T4", "sm_75", "3.6.0"), {}, "torch"),
+        (Device("H100", "sm_90", "3.5.1"), {}, "torch"),
+        (Device("H100", "sm_90", None), {}, "torch"),
+        (Device("CPU", "cpu", "3.6.0"), {}, "torch"),
+    ],
+)
+def test_auto_chooses_the_fastest_backend_that_takes_the_call(device, call, backend):
+    assert choose_plan(problem(**call), device, "auto")[0] == backend
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "sequences"), [(1, 1, 1), (8192, 96, 6), (10**6, 32, 1), (10**8, 96, 70_000)]
+)
+def test_slabs_cover_every_slot_within_one_gib(backend, tokens, heads, sequences):
+    slabs = choose_plan(problem(tokens, heads, sequences), H100, backend)[1].slabs
+    ranges = slabs.ranges()
+    assert slabs.scratch_bytes <= 1 << 30
+    assert (ranges[0][0], ranges[-1][1]) == (0, slabs.slots)
+    assert all(earlier[1] == later[0] for earlier, later in itertools.pairwise(ranges))
+
+
+@pytest.mark.parametrize(
+    ("options", "parts"),
+    [
+        ({"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}, 1),
+        ({"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}, 2),
+        ({"use_qk_l2norm_in_kernel": True}, 2),
+        ({"use_beta_sigmoid_in_kernel": True}, 2),
+    ],
+)
+def test_the_solve_is_split_unless_beta_cannot_overshoot(options, parts):
+    assert choose_plan(problem(**options), H100, "hopper")[1].solve_parts == parts
