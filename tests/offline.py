@@ -19,7 +19,6 @@ from tilewright.kda import dispatch
 from tilewright.kda.launch import list_launches
 from tilewright.runtime.device import Device
 from tilewright.runtime.kernel import compile_for
-from tilewright.runtime.tensors import raw_specs
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z][A-Z0-9_]*)([^;]*);")
@@ -40,7 +39,7 @@ def describe_call(function, case):
     """The problem that `tw.<function>(**case)` would hand to a backend."""
 
     def describe(inputs, options, backend, history_entries):
-        raise StopIteration(dispatch.describe(raw_specs(inputs), options, history_entries))
+        raise StopIteration(dispatch.describe(inputs, options, history_entries))
 
     with mock.patch.object(dispatch, "run", describe):
         try:

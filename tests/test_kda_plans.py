@@ -8,7 +8,6 @@ import torch
 from tilewright.kda.dispatch import choose_plan, describe
 from tilewright.kda.problem import Inputs, Options
 from tilewright.runtime.device import Device
-from tilewright.runtime.tensors import raw_specs
 
 H100 = Device("H100", "sm_90", "3.6.0")
 
@@ -17,7 +16,7 @@ def problem(tokens=100, heads=2, sequences=1, dim=128, dtype=torch.bfloat16, **o
     x = torch.empty(1, tokens, heads, dim, dtype=dtype, device="meta")
     tensors = dict.fromkeys("qkvg", x) | {"beta": x[..., 0]}
     tensors["cu_seqlens"] = x.new_empty(sequences + 1, dtype=torch.int32)
-    return describe(raw_specs(map(tensors.get, Inputs._fields)), Options(**options))
+    return describe(map(tensors.get, Inputs._fields), Options(**options))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from tilewright.kda.dispatch import PREFILL_BACKENDS, choose_plan, describe
 from tilewright.kda.problem import Inputs, Options, Problem
 from tilewright.kda.reference import log_decay
 from tilewright.runtime.device import default_device, describe_device
-from tilewright.runtime.tensors import raw_specs
 
 
 class UsageError(Exception):
@@ -145,7 +144,7 @@ def _new_files(folder: Path | None, *names: str) -> list[Path]:
 
 def _problem(workload: Workload) -> Problem:
     inputs = (getattr(workload, name, None) for name in Inputs._fields)
-    return describe(raw_specs(inputs), Options(state_v_first=True))
+    return describe(inputs, Options(state_v_first=True))
 
 
 def _chosen_backend(workload: Workload, requested: str) -> str:

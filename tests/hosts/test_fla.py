@@ -8,7 +8,9 @@ import pytest
 import torch
 from cases import DEVICE, assert_identical, boundaries, decode, dense, raw_case, ready_case, run
 
+from tilewright.bench.workloads import errors
 from tilewright.integrations.fla import register
+from tilewright.kda.reference import recurrent_kda
 from tilewright.runtime.backends import announce
 
 kda = pytest.importorskip("fla.ops.kda")
@@ -87,3 +89,17 @@ def test_fla_serves_a_beta_for_each_channel_and_states_updated_in_place(own_deco
 def test_the_environment_switches_the_backend_off(own_prefill):
     os.environ["FLA_TILEWRIGHT"] = "0"
     assert kda.chunk_kda(**raw_case([70])) is own_prefill.return_value
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("key", [torch.eye(128)[0], torch.linspace(-1, 2, 128)], ids=["one_hot", "dense"])
+def test_a_repeated_key_with_beta_near_two_is_no_worse_than_on_flas_kernels(key):
+    case = raw_case([4096], heads=32) | {"allow_neg_eigval": True}
+    case["q"][:] = case["k"][:] = key
+    case["g"].fill_(-1e4), case["beta"].fill_(5.3)  # no decay, and a beta of 1.99
+    want, ours = recurrent_kda(**case), run(case, "auto")
+    os.environ["FLA_TILEWRIGHT"] = "0"
+    theirs = kda.chunk_kda(**case, output_final_state=True)
+    output_errors, state_errors = zip(errors(ours, want), errors(theirs, want), strict=True)
+    assert output_errors[0] <= output_errors[1]
+    assert state_errors[0] <= state_errors[1]

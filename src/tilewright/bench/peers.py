@@ -3,6 +3,7 @@
 Whatever a peer needs converted or allocated once is left out of its call.
 """
 
+import functools
 import importlib.util
 import os
 from collections.abc import Callable
@@ -35,8 +36,7 @@ class Peer:
 
 
 def tilewright(w: Workload, backend: str = "auto") -> Call:
-    arguments = w.arguments()
-    return lambda: chunk_kda(**arguments, output_final_state=True, backend=backend)
+    return functools.partial(chunk_kda, **w.arguments(), output_final_state=True, backend=backend)
 
 
 def fla(w: Workload) -> Call:

@@ -82,6 +82,8 @@ class Suite:
         want = workload.solve()
         times = [timing.host_us(_checked(call, want)) for call in self._prefills(workload)]
         yield _versus_fla("host time, prefill", times)
+        fresh = [peers.tilewright(self._workload([tokens])) for tokens in range(65, 165)]
+        yield Comparison("host time, first prefill of a shape", timing.wall_us(lambda: fresh.pop()(), 100))
         request = self._requests(1, state_v_first=True)
         want = recurrent_kda(**request)
         times = [timing.host_us(_checked(decode(request), want)) for decode in self._decoders()]
@@ -153,11 +155,15 @@ class Suite:
         return [peers.tilewright(workload), *([peers.fla(workload)] if self.with_fla else [])]
 
     def _decoders(self) -> Iterator[Callable[[dict[str, Any]], peers.Call]]:
-        yield lambda request: lambda: fused_recurrent_kda(**request, output_final_state=True)
+        functions = [fused_recurrent_kda]
         if self.with_fla:
-            from fla.ops.kda import fused_recurrent_kda as fla_decode
+            functions.append(importlib.import_module("fla.ops.kda").fused_recurrent_kda)
+        for function in functions:
+            yield functools.partial(_bind_decode, function)
 
-            yield lambda request: lambda: fla_decode(**request, output_final_state=True)
+
+def _bind_decode(function: Callable[..., Any], request: dict[str, Any]) -> peers.Call:
+    return functools.partial(function, **request, output_final_state=True)
 
 
 def _checked(call: peers.Call, want: tuple[torch.Tensor, ...]) -> peers.Call:

@@ -1,6 +1,7 @@
 """Takes a call through check, plan and launch. All but the launch is cached by the call's specs."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -15,8 +16,9 @@ from tilewright.kda.problem import Inputs, Options, Outputs, Problem, Runner
 from tilewright.kda.pytorch import launch as pytorch_launch
 from tilewright.kda.pytorch import plan as pytorch
 from tilewright.runtime.backends import announce, choose_backend, logger
+from tilewright.runtime.cache import SpecCache
 from tilewright.runtime.device import Device, describe_device
-from tilewright.runtime.tensors import RawSpec, TensorSpec, raw_specs
+from tilewright.runtime.tensors import Allocator, TensorSpec, allocator, spec_of
 
 PREFILL_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": portable, "torch": pytorch}
 """Fastest first. Each module has `decline` and `plan`."""
@@ -34,6 +36,10 @@ Results = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 class Route:
     problem: Problem
     run: Runner
+    new_out: Allocator
+    """Takes v."""
+    new_final_state: Allocator | None
+    """Takes the initial state, or else v."""
     writes_out: bool
     """Whether the backend can write the caller's `out` where it is."""
     strided_vectors: list[str]
@@ -41,47 +47,55 @@ class Route:
 
 
 def run(inputs: Inputs[torch.Tensor], options: Options, backend: str, history_entries: int) -> Results:
-    route = find_route(raw_specs(inputs), options, backend, history_entries)
-    problem, q, given = route.problem, inputs.q, inputs.out
+    """Every line here is on the host's critical path."""
+    route = find_route(inputs, options, backend, history_entries)
     for name in route.strided_vectors:
         inputs = inputs._replace(**{name: getattr(inputs, name).contiguous()})
-    if given is not None and route.writes_out and _is_apart(given, inputs):
-        out = given
-    else:
-        out = q.new_empty(*problem.out_shape, dtype=problem.out_dtype)
-    final_state, history = allocate_states(problem, q)
-    first_entries = None if history is None else _first_entries(problem, inputs.cu_seqlens)
+    v, initial, given = inputs.v, inputs.initial_state, inputs.out
+    out = given if given is not None and route.writes_out and _is_apart(given, inputs) else route.new_out(v)
+    final_state = history = first_entries = None
+    if route.new_final_state:
+        final_state = route.new_final_state(v if initial is None else initial)
+    if options.history_spacing:
+        history, first_entries = (
+            new_history(route.problem, v),
+            _first_entries(route.problem, inputs.cu_seqlens),
+        )
     route.run(inputs, Outputs(out, final_state, history, first_entries))
     return out if given is None or given is out else given.copy_(out), final_state, history
 
 
-def allocate_states(problem: Problem, q: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    final_state = states = None
-    if problem.output_final_state:
-        final_state = q.new_empty(*problem.state_shape, dtype=problem.state_dtype)
-    if problem.history_spacing:
-        # Zeroed, since a graph's fixed number of entries can exceed the chunks that exist.
-        states = q.new_zeros((problem.history_entries, *problem.state_shape[1:]), dtype=problem.specs.k.dtype)
-    return final_state, states
+def new_history(problem: Problem, v: torch.Tensor) -> torch.Tensor:
+    """Zeroed, since a graph's fixed number of entries can exceed the chunks that exist."""
+    return v.new_zeros((problem.history_entries, *problem.state_shape[1:]), dtype=problem.specs.k.dtype)
 
 
-@functools.lru_cache(maxsize=1024)
-def find_route(
-    specs: tuple[RawSpec | None, ...], options: Options, backend: str, history_entries: int
-) -> Route:
-    problem = describe(specs, options, history_entries)
+@SpecCache
+def find_route(specs: tuple[TensorSpec, ...], options: Options, backend: str, history_entries: int) -> Route:
+    problem = check(Inputs._make(specs), options, history_entries)
     device = describe_device(problem.specs.q.device)
     name, plan = choose_plan(problem, device, backend)
     announce(f"{problem.name} runs on the {name!r} backend")
     logger.debug("%s: output %s is planned as %s", problem.name, problem.out_shape, plan)
-    writes_out = problem.specs.out is not None and problem.specs.out.is_plain
-    strided = [name for name in VECTORS if (spec := getattr(problem.specs, name)) and not spec.is_contiguous]
-    return Route(problem, _runner(problem, plan), writes_out, strided)
+    return _route(problem, plan)
 
 
-def describe(specs: tuple[RawSpec | None, ...], options: Options, history_entries: int = 0) -> Problem:
-    named: Any = Inputs._make(spec and TensorSpec(*spec) for spec in specs)
-    return check(named, options, history_entries)
+def _route(problem: Problem, plan: Plan) -> Route:
+    specs = problem.specs
+    new_state = allocator(problem.state_shape, problem.state_dtype, specs.initial_state)
+    return Route(
+        problem,
+        _runner(problem, plan),
+        new_out=allocator(problem.out_shape, problem.out_dtype, specs.v),
+        new_final_state=new_state if problem.output_final_state else None,
+        writes_out=specs.out is not None and specs.out.is_plain,
+        strided_vectors=[name for name in VECTORS if (x := getattr(specs, name)) and not x.is_contiguous],
+    )
+
+
+def describe(tensors: Iterable[torch.Tensor | None], options: Options, history_entries: int = 0) -> Problem:
+    specs: Any = Inputs._make(None if x is None else spec_of(x) for x in tensors)
+    return check(specs, options, history_entries)
 
 
 def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Plan]:

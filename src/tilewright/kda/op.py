@@ -87,7 +87,12 @@ def _infer_shapes(*args: Any) -> tuple[Tensor, ...]:
     specs: Any = Inputs._make(None if x is None else traced_spec(x) for x in inputs)
     problem = check(specs, options, history_entries)
     out = inputs.q.new_empty(problem.out_shape, dtype=problem.out_dtype) if inputs.out is None else None
-    return _returned(inputs, out, *dispatch.allocate_states(problem, inputs.q))
+    final_state = history = None
+    if problem.output_final_state:
+        final_state = inputs.q.new_empty(problem.state_shape, dtype=problem.state_dtype)
+    if problem.history_spacing:
+        history = dispatch.new_history(problem, inputs.v)
+    return _returned(inputs, out, final_state, history)
 
 
 def _refuse_gradient(context: Any, *gradients: Tensor) -> NoReturn:

@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -112,7 +111,7 @@ class Problem:
         """Whether `beta |k|^2` can pass 1. Then a repeated key flips the state's sign, and errors last."""
         return not (self.normalize and self.beta_ceiling == 1)
 
-    @cached_property
+    @property
     def out_dtype(self) -> torch.dtype:
         """FLA's two functions differ."""
         return self.specs.v.dtype if self.recurrent else self.specs.q.dtype
@@ -126,15 +125,15 @@ class Problem:
         """Those of q, k and v, which decide the precision of the arithmetic."""
         return {self.specs.q.dtype, self.specs.k.dtype, self.specs.v.dtype}
 
-    @cached_property
+    @property
     def state_dtype(self) -> torch.dtype:
         return torch.float64 if torch.float64 in self.dtypes else torch.float32
 
-    @cached_property
+    @property
     def out_shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.tokens, self.value_heads, self.value_dim
 
-    @cached_property
+    @property
     def state_shape(self) -> tuple[int, int, int, int]:
         matrix = (self.value_dim, self.key_dim) if self.state_v_first else (self.key_dim, self.value_dim)
         return self.sequences, self.value_heads, *matrix

@@ -8,6 +8,7 @@ addresses, so a call only fills in that table, repoints the descriptors and laun
 import ctypes
 import functools
 import itertools
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_float, c_int, c_int32, c_int64, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
@@ -79,11 +80,13 @@ class Descriptor:
 
 class Program:
     def __init__(self, launches: list[Launch], binaries: list[CompiledKernel], device: torch.device) -> None:
-        self._device, self._context = device.index, _primary_context(device.index)
+        self._driver, self._device = _driver(), device.index
+        self._context, self._current = _primary_context(device.index), (c_void_p * 1)()
         arguments = [list(parameters(launch.args)) for launch in launches]
         bases = (arg.base if isinstance(arg, TensorMap) else arg for arg in itertools.chain(*arguments))
         self._indices = sorted({base.index for base in bases if isinstance(base, Buffer)})
         self._addresses = (c_uint64 * len(self._indices))()
+        self._fill = struct.Struct(f"{len(self._indices)}Q").pack_into
         self._descriptors: dict[tuple[Any, ...], Descriptor] = {}
         self._launches = []
         self._values = []  # owns the memory that `_launches` points to
@@ -93,24 +96,32 @@ class Program:
                 raise Unsupported(f"{binary.name} takes other parameters than expected")
             pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
             config = _configure(launch.programs, binary)
-            self._launches.append((config, byref(config), c_void_p(binary.function), pointers))
+            self._launches.append((config, byref(config), c_void_p.from_param(binary.function), pointers))
             self._values.append(values)
         self._lock = threading.Lock()  # the tables are shared, and ctypes lets other threads run
 
     def __call__(self, tensors: Sequence[Any]) -> None:
-        driver, stream = _driver(), torch._C._cuda_getCurrentRawStream(self._device)
+        driver = self._driver
         with self._lock:
-            # Another device may be current, or in a new thread none.
+            driver.cuCtxGetCurrent(self._current)
+            if self._current[0] == self._context.value:
+                return self._enqueue(tensors)
+            # Another device is current, or in a new thread none.
             _check(driver.cuCtxPushCurrent_v2(self._context))
             try:
-                self._addresses[:] = [tensors[index].data_ptr() for index in self._indices]
-                for descriptor in self._descriptors.values():
-                    descriptor.point_at(tensors[descriptor.index].data_ptr())
-                for config, reference, function, pointers in self._launches:
-                    config.stream = stream
-                    _check(driver.cuLaunchKernelEx(reference, function, pointers, None))
+                self._enqueue(tensors)
             finally:
                 driver.cuCtxPopCurrent_v2(None)
+
+    def _enqueue(self, tensors: Sequence[Any]) -> None:
+        self._fill(self._addresses, 0, *[tensors[index].data_ptr() for index in self._indices])
+        for descriptor in self._descriptors.values():
+            descriptor.point_at(tensors[descriptor.index].data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        for config, reference, function, pointers in self._launches:
+            config.stream = stream
+            if status := self._driver.cuLaunchKernelEx(reference, function, pointers, None):
+                _check(status)
 
     def _lay_out(self, args: list[Any], binary: CompiledKernel) -> Iterator[Any]:
         """A C value for each of the kernel's parameters."""

@@ -1,7 +1,7 @@
 """Everything about a tensor but its contents: hashable, so that checks and plans can be cached."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 VECTOR_BYTES = 16
 """The widest access of one thread, and the alignment that TMA needs."""
 
-RawSpec = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, bool]
+Allocator = Callable[[torch.Tensor], torch.Tensor]
 
 
 class TensorSpec(NamedTuple):
@@ -51,14 +51,15 @@ class Buffer:
     aligned: bool = True
 
 
-def raw_specs(tensors: Iterable[torch.Tensor | None]) -> tuple[RawSpec | None, ...]:
-    """`TensorSpec`s as plain tuples, which are quicker to build. This runs on every call."""
-    return tuple(
-        [
-            None if x is None else (x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() % VECTOR_BYTES)
-            for x in tensors
-        ]
-    )
+def spec_of(x: torch.Tensor) -> TensorSpec:
+    return TensorSpec(x.shape, x.stride(), x.dtype, x.device, aligned=x.data_ptr() % VECTOR_BYTES == 0)
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, like: TensorSpec | None) -> Allocator:
+    """Makes an uninitialised, contiguous tensor on the device of its argument, whose spec is `like`."""
+    if like is not None and (like.shape, like.dtype) == (shape, dtype) and like.is_contiguous:
+        return torch.empty_like  # it has no arguments to parse, which saves a quarter of the time
+    return lambda x: x.new_empty(*shape, dtype=dtype)
 
 
 def contiguous_spec(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> TensorSpec:

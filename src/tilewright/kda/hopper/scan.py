@@ -30,7 +30,15 @@ from tilewright.kda.hopper.operands import (
     stage_of,
 )
 from tilewright.kda.stages.sequences import Piece, Sequences, Slab, piece_at
-from tilewright.kda.stages.states import Cells, States, load_state, record_state, snapshot_token, store_state
+from tilewright.kda.stages.states import (
+    Cells,
+    States,
+    load_state,
+    may_record,
+    record_state,
+    snapshot_token,
+    store_state,
+)
 from tilewright.runtime.gluon import barrier, tma_load, tma_store
 
 WIDTH = gl.constexpr(64)
@@ -149,10 +157,14 @@ def scan_blocks(
         operands, tile = stage_of(pipeline.operands, stage), pipeline.tokens.index(stage)
         mbarrier.wait(pipeline.loaded.index(stage), n // STAGES % 2)
         values = ready_values(tile, rows)
-        for chunk in gl.static_range(BLOCK // CHUNK):
-            record_state(states, piece, cells, n * BLOCK + chunk * CHUNK, snapshot, state)
-            v, o = values.slice(chunk * CHUNK, CHUNK), tile.slice(chunk * CHUNK, CHUNK)
-            state = step(state, chunk_of(operands, chunk), v, o)
+        # Two copies of the block: a branch between chunks slows the whole scan by a tenth.
+        if may_record(states, n * BLOCK, BLOCK, snapshot):
+            for chunk in gl.static_range(BLOCK // CHUNK):
+                record_state(states, piece, cells, n * BLOCK + chunk * CHUNK, snapshot, state)
+                state = step(state, operands, values, tile, chunk)
+        else:
+            for chunk in gl.static_range(BLOCK // CHUNK):
+                state = step(state, operands, values, tile, chunk)
         fence_async_shared()
         barrier()
         mbarrier.arrive(pipeline.scanned.index(stage))
@@ -163,9 +175,18 @@ def scan_blocks(
 
 @gluon.jit
 def step(
-    state: gl.tensor, chunk: Operands, v: gl.shared_memory_descriptor, o: gl.shared_memory_descriptor
+    state: gl.tensor,
+    block: Operands,
+    values: gl.shared_memory_descriptor,
+    outputs: gl.shared_memory_descriptor,
+    INDEX: gl.constexpr,
 ) -> gl.tensor:
     """The three equations of `operands.py`, transposed. Only `u` and the update depend on each other."""
+    chunk, v, o = (
+        chunk_of(block, INDEX),
+        values.slice(INDEX * CHUNK, CHUNK),
+        outputs.slice(INDEX * CHUNK, CHUNK),
+    )
     zero = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
     decay = chunk.decay.load(gl.SliceLayout(0, STATE))
     held = as_left(state, TOKENS)

@@ -1,0 +1,49 @@
+"""A cached plan is never used for tensors that it was not made for."""
+
+import itertools
+import weakref
+
+import pytest
+import torch
+
+from tilewright.runtime import cache
+from tilewright.runtime.tensors import spec_of
+
+PLAIN = torch.zeros(4, 4)
+VARIANTS = [
+    PLAIN,
+    PLAIN.T,
+    PLAIN[:2],
+    PLAIN.view(4, 4, 1),
+    PLAIN[0].expand(4, 4),
+    PLAIN.int(),
+    PLAIN.to("meta"),
+    torch.zeros(17)[1:].view(4, 4),
+    *(PLAIN.cuda(index) for index in range(torch.cuda.device_count())),
+    None,
+]
+
+
+@pytest.mark.parametrize("guard", [cache._Guard, None], ids=["with a guard", "without"])
+def test_any_difference_in_any_tensor_gives_another_entry(guard, monkeypatch):
+    monkeypatch.setattr(cache, "_Guard", guard)
+    misses = []
+    lookup = cache.SpecCache(lambda *key: misses.append(key) or key)
+    for first, second in itertools.product(VARIANTS, repeat=2):
+        for x in (first, second, second):
+            spec = None if x is None else spec_of(x)
+            assert lookup((PLAIN, x, None), 1) == ((spec_of(PLAIN), spec, None), 1)
+            assert lookup((PLAIN, None, x), 1) == ((spec_of(PLAIN), None, spec), 1)
+    assert len(misses) == 2 * len(VARIANTS) - 1
+    assert lookup((PLAIN, None, None), 2)[1] == 2
+
+
+def test_the_cache_is_bounded_and_keeps_no_tensor(monkeypatch):
+    monkeypatch.setattr(cache, "CAPACITY", 4)
+    lookup = cache.SpecCache(lambda specs: specs)
+    for length in range(20):
+        lookup([x := torch.zeros(length)])
+    reference = weakref.ref(x)
+    del x
+    assert reference() is None
+    assert len(lookup._by_hint) <= 4
