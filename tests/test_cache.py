@@ -12,6 +12,7 @@ from tilewright.runtime.tensors import spec_of
 PLAIN = torch.zeros(4, 4)
 VARIANTS = [
     PLAIN,
+    PLAIN.clone(),
     PLAIN.T,
     PLAIN[:2],
     PLAIN.view(4, 4, 1),
@@ -28,19 +29,19 @@ VARIANTS = [
 def test_any_difference_in_any_tensor_gives_another_entry(guard, monkeypatch):
     monkeypatch.setattr(cache, "_Guard", guard)
     misses = []
-    lookup = cache.SpecCache(lambda *key: misses.append(key) or key)
+    lookup = cache.SpecCache(lambda *key: misses.append(key) or key, telling=(0,))
     for first, second in itertools.product(VARIANTS, repeat=2):
         for x in (first, second, second):
             spec = None if x is None else spec_of(x)
             assert lookup((PLAIN, x, None), 1) == ((spec_of(PLAIN), spec, None), 1)
             assert lookup((PLAIN, None, x), 1) == ((spec_of(PLAIN), None, spec), 1)
-    assert len(misses) == 2 * len(VARIANTS) - 1
+    assert len(misses) == 2 * len(VARIANTS) - 3  # the clone has the first one's specs, and None has no place
     assert lookup((PLAIN, None, None), 2)[1] == 2
 
 
 def test_the_cache_is_bounded_and_keeps_no_tensor(monkeypatch):
     monkeypatch.setattr(cache, "CAPACITY", 4)
-    lookup = cache.SpecCache(lambda specs: specs)
+    lookup = cache.SpecCache(lambda specs: specs, telling=(0,))
     for length in range(20):
         lookup([x := torch.zeros(length)])
     reference = weakref.ref(x)

@@ -171,6 +171,8 @@ def test_a_new_length_batch_or_head_count_compiles_nothing(kernels, scratch_budg
     scratch_budget(1 << 20)
     for lengths, heads in [([1], 1), ([16], 2), ([4096], 3), ([5] * 16, 16)]:
         run(raw_case(lengths, heads), kernels)
+    case = raw_case([0, 100])
+    run(case | {name: case[name][1:] for name in ("cu_seqlens", "initial_state")}, kernels)  # misaligned
     assert len(kernel._binaries) == compiled
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import DEVICE, assert_identical, boundaries, decode, raw_case, run
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
@@ -113,3 +114,18 @@ def test_a_gradient_is_refused_but_the_forward_pass_runs(name):
     assert_identical((out, state), want)
     with pytest.raises(NotImplementedError, match="no backward pass"):
         out.sum().backward()
+
+
+def test_a_forward_mode_gradient_is_refused():
+    case = raw_case([20])
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        run(case | {"v": forward_ad.make_dual(case["v"], case["v"])}, "auto")
+
+
+@pytest.mark.parametrize("name", ["out", "initial_state", "snapshot_states"])
+def test_autograd_notices_that_a_buffer_was_written(backend, name):
+    case = served(raw_case([20, 5]))
+    loss = (torch.ones((), device=DEVICE, requires_grad=True) * case[name]).sum()
+    run(case, backend)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

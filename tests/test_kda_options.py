@@ -209,3 +209,14 @@ def test_intermediate_states_for_a_graph_have_a_fixed_count(backend):
     assert states.shape[:2] == (1, 4)
     assert_close(states[:, :2], entering_states(case, 64), 5e-3, head_axis=1)
     assert not states[:, 2:].any()
+
+
+def test_intermediate_states_of_one_tiny_state_do_not_overlap():
+    case = raw_case([40], heads=1, gate="bounded_slow", dtype=torch.float32, dims=(1, 5))
+    case |= {
+        "state_v_first": False,
+        "initial_state": None,
+        "return_intermediate_states": True,
+        "chunk_size": 16,
+    }
+    assert_close(run(case, "triton")[2], run(case, "torch")[2], 1e-4, head_axis=2)

@@ -157,3 +157,10 @@ def test_slabs_change_no_bit_of_a_pool_or_its_snapshots(kernels, scratch_budget)
     whole = list(itertools.chain(*map(serve, choices)))
     scratch_budget(2 * 128 * 128 * 4 + 56_000)
     assert_identical(itertools.chain(*map(serve, choices)), whole)
+
+
+def test_out_may_be_vs_memory_in_another_layout(backend):
+    case = raw_case([100])
+    want = run(case, backend)[0]
+    memory = case["v"].movedim(1, -1).contiguous()
+    assert torch.equal(run(case | {"v": memory.movedim(-1, 1)}, backend, out=memory.view_as(want))[0], want)

@@ -10,7 +10,6 @@ import torch
 from cases import DEVICE
 
 import tilewright as tw
-from tilewright.integrations.transformers import is_kda_layer
 
 transformers = pytest.importorskip("transformers")
 
@@ -151,13 +150,37 @@ def test_the_documents_of_a_packed_batch_stay_apart(marker):
 
 
 @torch.no_grad()
-def test_a_packed_batch_that_would_leak_is_refused(models):
-    _, ours = models
-    batch = packed(30, 45)
-    with pytest.raises(ValueError, match="need cu_seq_lens_q"):
-        ours(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("position_ids",),
+        ("position_ids", "attention_mask"),
+        ("cu_seq_lens_q",),
+        ("cu_seq_lens_q", "position_ids", "attention_mask"),
+    ],
+    ids=str,
+)
+def test_a_packed_batch_that_would_leak_is_refused(models, names):
+    batch = packed(30, 45) | {"attention_mask": torch.ones_like(prompt(1, 75))}
+    with pytest.raises(ValueError, match="documents would leak"):
+        models[1](batch["input_ids"], use_cache=False, **{name: batch[name] for name in names})
+
+
+@torch.no_grad()
+def test_a_packed_batch_with_a_cache_is_refused():
     with pytest.raises(ValueError, match="use_cache=False"):
-        ours(**batch, use_cache=True)
+        tw.accelerate(stock_model())(**packed(30, 45), use_cache=True)
+
+
+@torch.no_grad()
+def test_a_collated_batch_is_kept_apart_unless_the_model_masks_it(models):
+    (stock, ours), batch = models, packed(30, 45)
+    if stock.config.model_type == "glm5_next" and transformers.__version__.startswith("5.17."):
+        with pytest.raises(ValueError, match="own mask"):
+            ours(**batch, use_cache=False)
+    else:
+        want = stock(batch["input_ids"][:, 30:]).logits
+        assert error(ours(**batch, use_cache=False).logits[:, 30:], want) <= TOLERANCE
 
 
 def test_gradients_are_the_stock_models(caplog, kernel_calls):
@@ -197,12 +220,16 @@ def test_a_model_with_offloaded_layers_keeps_its_hooks(kernel_calls):
 
 
 @torch.no_grad()
-def test_an_accelerated_layer_compiles_to_one_graph(kernel_calls):
-    layer = next(filter(is_kda_layer, tw.accelerate(stock_model()).modules()))
-    x = torch.randn(1, 20, 128, device=DEVICE)
-    want = layer(x)
-    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), want)
-    assert len(kernel_calls) == 2
+def test_an_accelerated_model_compiles_to_one_graph(kernel_calls):
+    model = tw.accelerate(stock_model())
+    call = {
+        "input_ids": prompt(1, 20),
+        "position_ids": torch.arange(20, device=DEVICE)[None],
+        "use_cache": False,
+    }
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert error(compiled(**call).logits, model(**call).logits) <= TOLERANCE
+    assert len(kernel_calls) == 4
 
 
 def test_an_unknown_model_gets_a_clear_message():

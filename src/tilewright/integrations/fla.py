@@ -6,12 +6,13 @@ FLA asks a backend before it has checked anything, and serves a call itself if t
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewright.integrations.hosts import announce
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
 from tilewright.kda.portable.plan import LARGEST_DIM
+from tilewright.runtime.device import describe_device
+from tilewright.runtime.modes import wants_gradient
 
 __all__ = ["register"]
 
@@ -69,8 +70,11 @@ def _decode(
 
 
 def _verify(function: str, call: dict[str, Any]) -> Verdict:
-    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in call.values()):
+    if wants_gradient([x for x in call.values() if isinstance(x, Tensor)]):
         return _decline(function, "it needs gradients")
+    device = describe_device(call["q"].device)
+    if device.arch != "cpu" and (reason := device.why_no_portable_kernels()):
+        return _decline(function, f"Tilewright {reason}")
     if max(call["k"].shape[-1], call["v"].shape[-1]) > LARGEST_DIM:
         return _decline(function, f"its heads are wider than {LARGEST_DIM}")
     return True, None

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tilewright.integrations.hosts import announce
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
+from tilewright.runtime.modes import wants_gradient
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "chunk_kimi_delta_attention": chunk_kda,
@@ -22,6 +23,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 PACKING = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
 """The keywords that say where the documents of a packed batch lie."""
+PACKED_BATCH = (
+    "this batch is packed, and its documents would leak into each other: it needs both position_ids and "
+    "cu_seq_lens_q, as DataCollatorWithFlattening(return_flash_attn_kwargs=True) gives, and no attention_mask"
+)
 
 _forwards: dict[type, Callable[..., Tensor]] = {}
 
@@ -41,8 +46,8 @@ def accelerate_kda(model: nn.Module) -> int:
     for module in model.modules():
         stack = getattr(module, "layers", None)
         is_decoder = isinstance(stack, nn.ModuleList) and any(map(is_kda_layer, stack.modules()))
-        if is_decoder and _refuse_unmarked_packing not in module._forward_pre_hooks.values():
-            module.register_forward_pre_hook(_refuse_unmarked_packing, with_kwargs=True)
+        if is_decoder and _refuse_leaks not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_refuse_leaks, with_kwargs=True)
     return len(layers)
 
 
@@ -54,8 +59,12 @@ def _forward(layer: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any)
         return forward(layer, hidden_states, *args, **kwargs)
 
     # The short convolution would leak too, so each document goes through the whole layer alone.
-    if any(x is not None for x in (*args, *map(kwargs.get, ("cache", "cache_params", "attention_mask")))):
-        raise ValueError("a packed batch needs use_cache=False and no attention_mask")
+    if kwargs.get("attention_mask") is not None:
+        raise ValueError(
+            f"the model of {type(layer).__name__} makes its own mask, so it takes no packed batch"
+        )
+    if any(x is not None for x in (*args, kwargs.get("cache"), kwargs.get("cache_params"))):
+        raise ValueError("a packed batch needs use_cache=False")
     documents = hidden_states.flatten(0, 1).split(_document_lengths(kwargs))
     outputs = [forward(layer, document[None]) for document in documents if len(document)]
     return torch.cat(outputs, dim=1).unflatten(1, hidden_states.shape[:2])[0]
@@ -68,17 +77,24 @@ def _document_lengths(kwargs: dict[str, Any]) -> list[int]:
     return [n for row in kwargs["seq_idx"] for n in row.unique_consecutive(return_counts=True)[1].tolist()]
 
 
-def _refuse_unmarked_packing(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Attention takes positions that restart, with no mask, for a packed batch. KDA layers never see them."""
+def _refuse_leaks(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Attention finds a packed batch by its positions, if it has no mask; KDA layers by `PACKING`."""
     call = dict(zip(("input_ids", "attention_mask", "position_ids"), args, strict=False)) | kwargs
-    positions = call.get("position_ids")
-    if positions is None or positions.ndim != 2 or positions.shape[1] < 2:
-        return
-    if all(call.get(name) is None for name in ("attention_mask", *PACKING)) and (positions.diff() != 1).any():
-        raise ValueError(
-            "position_ids restart, as in a packed batch, but KDA layers need cu_seq_lens_q to keep its "
-            "documents apart; DataCollatorWithFlattening(return_flash_attn_kwargs=True) gives it"
-        )
+    positions, mask = call.get("position_ids"), call.get("attention_mask")
+    if any(call.get(name) is not None for name in PACKING):
+        if positions is None or mask is not None:
+            raise ValueError(PACKED_BATCH)
+    elif positions is not None and positions.ndim == 2 and positions.shape[1] > 1:
+        restarts = positions.diff() < 1
+        if isinstance(mask, Tensor) and mask.ndim == 2:  # positions under padding mean nothing
+            real = mask[:, -positions.shape[1] :].bool()
+            restarts = restarts & real[:, 1:] & real[:, :-1]
+        elif mask is not None:
+            return  # a prepared mask, which does not tell padding
+        if torch.compiler.is_compiling() or (positions.is_cuda and torch.cuda.is_current_stream_capturing()):
+            torch._assert_async(~restarts.any(), PACKED_BATCH)
+        elif restarts.any():
+            raise ValueError(PACKED_BATCH)
 
 
 def _rebind(function: Any) -> Callable[..., Tensor]:
@@ -97,7 +113,7 @@ def _rebind(function: Any) -> Callable[..., Tensor]:
 def _attend(name: str, stock: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Any:
     """The model's own keywords arrive here too."""
     tensors = (q, k, v, kwargs["g"], kwargs["beta"], kwargs["initial_state"])
-    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    needs_gradient = wants_gradient(tensors)
     if not torch.compiler.is_compiling():
         announce(
             f"{name} runs on {'the stock kernel, for its gradients' if needs_gradient else 'Tilewright'}"

@@ -210,6 +210,8 @@ def _count_chunks(
         return cdiv(tokens, chunk_size)
     if use_graph:
         return max(cdiv(tokens, chunk_size) + len(inputs.cu_seqlens) - 2, 0)
+    if not isinstance(cu_seqlens_cpu, Tensor | None):
+        raise TypeError(f"cu_seqlens_cpu must be a torch.Tensor, got {type(cu_seqlens_cpu).__name__}")
     if cu_seqlens_cpu is not None and cu_seqlens_cpu.shape != inputs.cu_seqlens.shape:
         raise ValueError(
             f"cu_seqlens_cpu must have the shape of cu_seqlens, {list(inputs.cu_seqlens.shape)}, "

@@ -70,14 +70,16 @@ def new_history(problem: Problem, v: torch.Tensor) -> torch.Tensor:
     return v.new_zeros((problem.history_entries, *problem.state_shape[1:]), dtype=problem.specs.k.dtype)
 
 
-@SpecCache
-def find_route(specs: tuple[TensorSpec, ...], options: Options, backend: str, history_entries: int) -> Route:
+def _find_route(specs: tuple[TensorSpec, ...], options: Options, backend: str, history_entries: int) -> Route:
     problem = check(Inputs._make(specs), options, history_entries)
     device = describe_device(problem.specs.q.device)
     name, plan = choose_plan(problem, device, backend)
     announce(f"{problem.name} runs on the {name!r} backend")
     logger.debug("%s: output %s is planned as %s", problem.name, problem.out_shape, plan)
     return _route(problem, plan)
+
+
+find_route = SpecCache(_find_route, telling=(0,))
 
 
 def _route(problem: Problem, plan: Plan) -> Route:
@@ -126,8 +128,11 @@ def _clear_output(inputs: Inputs[torch.Tensor], outputs: Outputs[torch.Tensor]) 
 
 
 def _is_apart(out: torch.Tensor, inputs: Inputs[torch.Tensor]) -> bool:
-    """Every backend reads a value before it overwrites it, so `out` may be v. Not so q, k or g."""
-    return out.data_ptr() not in (inputs.q.data_ptr(), inputs.k.data_ptr(), inputs.g.data_ptr())
+    """Every backend reads a value before it overwrites it, so `out` may be v itself. Not so q, k or g."""
+    address = out.data_ptr()
+    if address == inputs.v.data_ptr() and (out.dtype, out.stride()) != (inputs.v.dtype, inputs.v.stride()):
+        return False
+    return address not in (inputs.q.data_ptr(), inputs.k.data_ptr(), inputs.g.data_ptr())
 
 
 def _first_entries(problem: Problem, cu_seqlens: torch.Tensor | None) -> torch.Tensor:

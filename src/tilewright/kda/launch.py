@@ -22,11 +22,15 @@ def make_runner(problem: Problem, plan: Any) -> Runner:
     program = link(list_launches(problem, plan), problem.specs.q.device)
     scratch_bytes = plan.slabs.scratch_bytes if hasattr(plan, "slabs") else 0
     stage_values = isinstance(plan, HopperPlan) and plan.stage_values
+    handed_over = ["out", "snapshot_states", *["initial_state"] * problem.pooled]
+    written = [Inputs._fields.index(name) for name in handed_over if getattr(problem.specs, name)]
 
     def run(inputs: Inputs[torch.Tensor], outputs: Outputs[torch.Tensor]) -> None:
         if stage_values:
             outputs.out.copy_(inputs.v)  # the scan reads each block before it writes it
         scratch = outputs.out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
         program((*inputs, *outputs, scratch))
+        if written:  # or autograd would not notice that a tensor which it saved has changed
+            torch.autograd.graph.increment_version([inputs[index] for index in written])  # type: ignore[misc]
 
     return run

@@ -11,6 +11,7 @@ from torch import Tensor
 from tilewright.kda import dispatch
 from tilewright.kda.check import check, check_types
 from tilewright.kda.problem import Inputs, Options
+from tilewright.runtime.modes import is_traced, wants_gradient
 from tilewright.runtime.tensors import traced_spec
 
 _ARGUMENTS = (
@@ -33,10 +34,8 @@ _NO_BACKWARD = "Tilewright's KDA has no backward pass yet: run it under torch.no
 def call(inputs: Inputs[Tensor], options: Options, backend: str, history_entries: int) -> dispatch.Results:
     """`dispatch.run`, through an op wherever more than eager execution may be watching."""
     try:
-        wants_gradient = torch.is_grad_enabled() and True in [
-            x.requires_grad for x in inputs if x is not None
-        ]
-        if not (wants_gradient or torch.compiler.is_compiling() or _is_traced(inputs.q)):
+        differentiated = wants_gradient(inputs)
+        if not (differentiated or is_traced(inputs.q)):
             return dispatch.run(inputs, options, backend, history_entries)
     except AttributeError:
         check_types(inputs)  # only now, since it would cost every call a tenth of its host time
@@ -48,7 +47,7 @@ def call(inputs: Inputs[Tensor], options: Options, backend: str, history_entries
     args = (*read[:_READ_ONLY], *options, backend, history_entries)
     if pool is None and inputs.snapshot_states is None and inputs.out is None:
         out, final_state, history = kda(*args)
-    elif wants_gradient:
+    elif differentiated:
         raise NotImplementedError(_NO_BACKWARD)  # now, since a buffer cannot remember to refuse later
     else:
         out, final_state, history = kda_(pool, inputs.snapshot_states, inputs.out, *args)
@@ -57,10 +56,6 @@ def call(inputs: Inputs[Tensor], options: Options, backend: str, history_entries
         final_state if options.output_final_state and pool is None else None,
         history if options.history_spacing else None,
     )
-
-
-def _is_traced(q: Tensor) -> bool:
-    return type(q) is not Tensor or q.is_meta or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _unpack(

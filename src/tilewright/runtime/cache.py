@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -16,32 +17,42 @@ _Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 """Compares tensors' shapes, strides, dtypes and devices with those that it was made from. It is private."""
 
 
+@dataclass
+class _Entry(Generic[T]):
+    value: T
+    guard: Any = None
+
+
 class SpecCache(Generic[T]):
     """Turns `function(specs, *rest)` into a memoised function of `(tensors, *rest)`. A tensor can be None.
 
     Reading the specs in Python would be a quarter of a decode's host time. So a cheap hint finds the
-    entry that probably fits, and PyTorch's C++ guard confirms it.
+    entry that probably fits, and PyTorch's C++ guard confirms it. Of the shapes, the hint holds only
+    those of the tensors at `telling`.
     """
 
-    def __init__(self, function: Callable[..., T]) -> None:
-        self._by_specs = functools.lru_cache(CAPACITY)(function)
-        self._by_hint: dict[Hashable, tuple[Any, T]] = {}
+    def __init__(self, function: Callable[..., T], telling: tuple[int, ...]) -> None:
+        self._by_specs = functools.lru_cache(CAPACITY)(lambda *key: _Entry(function(*key)))
+        self._by_hint: dict[Hashable, _Entry[T]] = {}
+        self._telling = telling
 
     def __call__(self, tensors: Sequence[Any], *rest: Hashable) -> T:
         present = [x for x in tensors if x is not None]
-        hint = (rest, tensors[0].shape, *map(type, tensors), *[x.data_ptr() % VECTOR_BYTES for x in present])
+        misalignments = [x.data_ptr() % VECTOR_BYTES for x in present]
+        hint = (rest, *[tensors[n].shape for n in self._telling], *map(type, tensors), *misalignments)
         entry = self._by_hint.get(hint)
-        if entry is not None and entry[0].check(*present):
-            return entry[1]
+        if entry is not None and entry.guard.check(*present):
+            return entry.value
 
-        value = self._by_specs(tuple(None if x is None else spec_of(x) for x in tensors), *rest)
-        if _Guard is not None:
+        entry = self._by_specs(tuple(None if x is None else spec_of(x) for x in tensors), *rest)
+        if _Guard is not None and len(set(map(id, present))) == len(present):  # it rejects repeated tensors
+            if entry.guard is None or not entry.guard.check(*present):
+                sizes, strides = [list(x.shape) for x in present], [list(x.stride()) for x in present]
+                entry.guard = _Guard(*present, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
             if len(self._by_hint) >= CAPACITY:
                 self._by_hint.clear()
-            sizes, strides = [list(x.shape) for x in present], [list(x.stride()) for x in present]
-            guard = _Guard(*present, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-            self._by_hint[hint] = guard, value
-        return value
+            self._by_hint[hint] = entry
+        return entry.value
 
     def cache_clear(self) -> None:
         self._by_specs.cache_clear()

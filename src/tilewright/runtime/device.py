@@ -18,6 +18,8 @@ class Device:
     """Triton's version, if it is installed."""
     interpreted: bool = False
     """Whether `TRITON_INTERPRET` sends Triton kernels to its CPU interpreter."""
+    multiprocessors: int = 1
+    l2_bytes: int = 0
 
     @property
     def capability(self) -> int:
@@ -28,7 +30,19 @@ class Device:
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 
-    def why_no_triton(self) -> str | None:
+    def why_no_hopper_kernels(self) -> str | None:
+        if self.capability != 90:
+            return f"needs a Hopper GPU (sm_90), found {self.arch}"
+        if self.interpreted:
+            return "Gluon has no interpreter, and TRITON_INTERPRET is set"
+        return self._why_no_triton()
+
+    def why_no_portable_kernels(self) -> str | None:
+        if not (self.capability >= 80 or self.is_amd or self.interpreted):
+            return f"needs an NVIDIA GPU from sm_80 on, an AMD GPU or TRITON_INTERPRET=1, found {self.arch}"
+        return self._why_no_triton()
+
+    def _why_no_triton(self) -> str | None:
         if self.triton is None:
             return "Triton is not installed"
         if tuple(int(part) for part in self.triton.split(".")[:2]) < OLDEST_TRITON:
@@ -47,7 +61,7 @@ def describe_device(device: torch.device) -> Device:
         return Device(device.type.upper(), device.type, version, interpreted)
     gpu = torch.cuda.get_device_properties(device)
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return Device(gpu.name, arch, version, interpreted)
+    return Device(gpu.name, arch, version, interpreted, gpu.multi_processor_count, gpu.L2_cache_size)
 
 
 def default_device() -> torch.device:

@@ -27,15 +27,13 @@ class HopperPlan:
 
 
 def decline(problem: Problem, device: Device) -> str | None:
-    if device.capability != 90:
-        return f"needs a Hopper GPU (sm_90), found {device.arch}"
-    if device.interpreted:
-        return "Gluon has no interpreter, and TRITON_INTERPRET is set"
+    if reason := device.why_no_hopper_kernels():
+        return reason
     if (problem.key_dim, problem.value_dim) != (DIM, DIM):
         return f"needs K = V = {DIM}, got K = {problem.key_dim} and V = {problem.value_dim}"
     if problem.dtypes not in ({torch.bfloat16}, {torch.float16}):
         return f"needs q, k and v all bfloat16 or all float16, got {sorted(map(str, problem.dtypes))}"
-    return device.why_no_triton()
+    return None
 
 
 def plan(problem: Problem, device: Device) -> HopperPlan:

@@ -31,13 +31,13 @@ class PortablePlan:
 
 
 def decline(problem: Problem, device: Device) -> str | None:
-    if not (device.capability >= 80 or device.is_amd or device.interpreted):
-        return f"needs an NVIDIA GPU from sm_80 on, an AMD GPU or TRITON_INTERPRET=1, found {device.arch}"
+    if reason := device.why_no_portable_kernels():
+        return reason
     if max(problem.key_dim, problem.value_dim) > LARGEST_DIM:
         return f"needs K and V up to {LARGEST_DIM}, got K = {problem.key_dim} and V = {problem.value_dim}"
     if torch.float64 in problem.dtypes:
         return "has no float64 arithmetic"
-    return device.why_no_triton()
+    return None
 
 
 def plan(problem: Problem, device: Device) -> PortablePlan:

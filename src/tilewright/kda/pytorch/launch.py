@@ -29,6 +29,8 @@ def run(
     problem: Problem, plan: TorchPlan, inputs: Inputs[torch.Tensor], outputs: Outputs[torch.Tensor]
 ) -> None:
     """On a GPU this reads boundaries and indices on the host, which the other backends never do."""
+    if outputs.out.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"{problem.name} cannot be captured in a CUDA graph on the 'torch' backend")
     sequences = _list_sequences(problem, inputs)
     outputs.out[:, : sequences[0].start] = outputs.out[:, sequences[-1].end :] = 0
     pool = inputs.initial_state if problem.pooled else None

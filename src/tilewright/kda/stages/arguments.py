@@ -13,6 +13,9 @@ from tilewright.kda.stages.states import Carry, Pitches, Records, Snapshots, Sta
 from tilewright.kda.stages.strided import Strided, strides_of
 from tilewright.runtime.tensors import Buffer, TensorSpec, contiguous_spec
 
+SCALARS = ("beta", "A_log", "cu_seqlens", "state_indices", "has_initial_state", "snapshot_offsets")
+"""Read one element at a time. Servers slice them anywhere, so their alignment must not select a binary."""
+
 
 class Tokens(NamedTuple):
     """All that each token brings, but for its value."""
@@ -38,7 +41,8 @@ class Call(NamedTuple):
 
     @classmethod
     def describe(cls, problem: Problem) -> Self:
-        inputs = (spec and Buffer(n, spec.dtype, spec.aligned) for n, spec in enumerate(problem.specs))
+        specs = enumerate(problem.specs._asdict().items())
+        inputs = (x and Buffer(n, x.dtype, x.aligned and name not in SCALARS) for n, (name, x) in specs)
         dtypes = (problem.out_dtype, problem.state_dtype, problem.specs.k.dtype, torch.int64)
         outputs = (Buffer(n, dtype) for n, dtype in enumerate(dtypes, len(Inputs._fields)))
         return cls(problem, Inputs._make(inputs), Outputs._make(outputs))
@@ -90,10 +94,11 @@ class Call(NamedTuple):
         return Carry(self.scratch(torch.float32), slabs.operand_bytes // (4 * pitches.VECTOR.value), pitches)
 
     def _pitches(self, spec: TensorSpec | None = None) -> Pitches:
-        """By default, those of fresh states."""
-        spec = spec or contiguous_spec(self.problem.state_shape, torch.float32, self.problem.specs.q.device)
+        """By default, those of any number of fresh states."""
+        problem = self.problem
+        spec = spec or contiguous_spec((2, *problem.state_shape[1:]), torch.float32, problem.specs.q.device)
         vector, (entry, head, row, column) = spec.vector_width, spec.strides
-        value, key = (row, column) if self.problem.state_v_first else (column, row)
+        value, key = (row, column) if problem.state_v_first else (column, row)
         return Pitches(entry // vector, head // vector, *map(tl.constexpr, (vector, value, key)))
 
 

@@ -1,0 +1,25 @@
+"""Whether a call is plain eager execution, which may bypass PyTorch's dispatcher and its cost."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def wants_gradient(tensors: Sequence[Any]) -> bool:
+    """Raises for a forward-mode gradient, which an op would drop in silence. A tensor can be None."""
+    if forward_ad._current_level >= 0 and any(x is not None and _has_tangent(x) for x in tensors):
+        raise NotImplementedError("Tilewright has no forward-mode gradients")
+    return torch.is_grad_enabled() and True in [x.requires_grad for x in tensors if x is not None]
+
+
+def is_traced(x: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    return type(x) is not Tensor or x.is_meta or torch._C._len_torch_dispatch_stack() > 0
+
+
+def _has_tangent(x: Tensor) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None
