@@ -10,7 +10,7 @@ demo: $(VENV)/.tilewright
 # The large tests need the GPU's memory to themselves.
 test: $(VENV)/.tilewright
 	$(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 8 -m "not large"
-	$(PYTHON) -m pytest -q -m large tests/test_gpu.py
+	$(PYTHON) -m pytest -q -m large
 
 lint: $(VENV)/.tilewright
 	$(PYTHON) -m ruff check

@@ -1,7 +1,15 @@
-"""Inputs and assertions that the KDA tests share. A case is a dict of `chunk_kda`'s arguments."""
+"""Inputs and assertions that tests share. A KDA case is a dict of `chunk_kda`'s arguments."""
 
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from tilewright.bench.workloads import make_workload
@@ -75,3 +83,54 @@ def assert_right(case, results, tolerance=None):
 def assert_identical(got, want):
     for a, b in zip(got, want, strict=True):
         assert torch.equal(a, b)
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the arguments with which Tilewright's ops are called."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "tilewright":
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def assert_passes_opcheck(call):
+    with Recorder() as recorder:
+        call()
+    [(op, args)] = recorder.calls
+    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def assert_memcheck_is_clean(kernel_prefix, topics):
+    """Runs the tests whose names hold one of the topics under compute-sanitizer."""
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    sanitizer = [
+        "compute-sanitizer",
+        "--tool=memcheck",
+        "--error-exitcode=9",
+        f"--kernel-name=kns={kernel_prefix}",
+    ]
+    chosen, folder = f"({' or '.join(topics)}) and not torch", Path(__file__).parent
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "not gpu",
+        "-k",
+        chosen,
+        f"--ignore={folder / 'hosts'}",
+        folder,
+    ]
+    environment = os.environ | {
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"
+    }  # so that each tensor has its own bounds
+    done = subprocess.run([*sanitizer, *tests], env=environment, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stdout[-4000:]
+    assert "ERROR SUMMARY: 0 errors" in done.stdout

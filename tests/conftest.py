@@ -9,7 +9,7 @@ import os
 import pytest
 import torch
 
-pytest.register_assert_rewrite("cases")
+pytest.register_assert_rewrite("cases", "products")
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

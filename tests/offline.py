@@ -4,6 +4,7 @@ A kernel that was defined under `TRITON_INTERPRET` cannot be compiled, so this r
 """
 
 import collections
+import contextlib
 import re
 import subprocess
 import tempfile
@@ -15,10 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import tilewright as tw
-from tilewright.kda import dispatch
-from tilewright.kda.launch import list_launches
+from tilewright.gemm import dispatch as gemm_dispatch
+from tilewright.gemm.stages import arguments as gemm_arguments
+from tilewright.kda import dispatch as kda_dispatch
+from tilewright.kda.stages import arguments as kda_arguments
 from tilewright.runtime.device import Device
 from tilewright.runtime.kernel import compile_for
+from tilewright.runtime.program import list_launches
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z][A-Z0-9_]*)([^;]*);")
@@ -33,26 +37,34 @@ class Binary:
     instructions: collections.Counter
     loops: list[collections.Counter]
     """The instructions between each backward branch and its target."""
+    assembly: str
+    """PTX or AMDGCN."""
 
 
 def describe_call(function, case):
     """The problem that `tw.<function>(**case)` would hand to a backend."""
+    found = []
 
-    def describe(inputs, options, backend, history_entries):
-        raise StopIteration(dispatch.describe(inputs, options, history_entries))
+    def choose_plan(problem, device, backend):
+        found.append(problem)
+        raise LookupError
 
-    with mock.patch.object(dispatch, "run", describe):
-        try:
-            getattr(tw, function)(**case)
-        except StopIteration as stop:
-            return stop.value
+    dispatch = gemm_dispatch if function == "linear" else kda_dispatch
+    with mock.patch.object(dispatch, "choose_plan", choose_plan), contextlib.suppress(LookupError):
+        getattr(tw, function)(**case, backend="absent")
+    return found[0]
 
 
 def compile_launches(problem, arch, backend):
-    device = Device("absent", arch, triton.__version__)
+    device = Device("absent", arch, triton.__version__, multiprocessors=132, l2_bytes=50 << 20)
     target = GPUTarget("hip", arch, 64) if device.is_amd else GPUTarget("cuda", device.capability, 32)
-    _, plan = dispatch.choose_plan(problem, device, backend)
-    return [compile_for(launch, target) for launch in list_launches(problem, plan)]
+    if isinstance(problem, gemm_arguments.Problem):
+        _, plan = gemm_dispatch.choose_plan(problem, device, backend)
+        call = gemm_arguments.Call(problem, plan.schedule, inputs=100)
+    else:
+        _, plan = kda_dispatch.choose_plan(problem, device, backend)
+        call = kda_arguments.Call.describe(problem)
+    return [compile_for(launch, target) for launch in list_launches(call, plan)]
 
 
 def compile_problem(problem, arch, backend):
@@ -64,7 +76,7 @@ def read_binary(kernel):
         listing = kernel.asm["amdgcn"]
         registers = int(re.search(r"\.vgpr_count:\s+(\d+)", listing)[1])
         opcodes = collections.Counter(re.findall(r"^\s+([a-z]+_[a-z]+)", listing, re.MULTILINE))
-        return Binary(kernel.name, kernel.metadata.shared, registers, opcodes, [])
+        return Binary(kernel.name, kernel.metadata.shared, registers, opcodes, [], listing)
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -83,4 +95,11 @@ def read_binary(kernel):
 
     registers = int(re.search(r"REG:(\d+)", listing)[1])
     whole = count(0, code[-1][0])
-    return Binary(kernel.name, kernel.metadata.shared, registers, whole, [count(*loop) for loop in loops])
+    return Binary(
+        kernel.name,
+        kernel.metadata.shared,
+        registers,
+        whole,
+        [count(*loop) for loop in loops],
+        kernel.asm["ptx"],
+    )

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +12,9 @@ from unittest import mock
 import pytest
 import torch
 from cases import boundaries, dense, raw_case, ready_case
+from products import FORMATS, make_weight, normal
+
+import tilewright as tw
 
 offline = pytest.importorskip("offline", reason="needs Triton")
 
@@ -22,6 +26,7 @@ SHARED_LIMITS = {
     "sm_100": 227 * KIB,
     "sm_120": 99 * KIB,
     "gfx942": 64 * KIB,
+    "gfx950": 160 * KIB,
 }
 """For one CTA."""
 HOPPER_SM_BYTES, CTA_RESERVED_BYTES = 228 * KIB, KIB
@@ -34,7 +39,9 @@ def build():
             compiler.submit(int).result()  # starts the process
 
         def build(case, arch, backend, function="chunk_kda"):
-            problem = offline.describe_call(function, case | {"output_final_state": True})
+            problem = offline.describe_call(
+                function, case if function == "linear" else case | {"output_final_state": True}
+            )
             return compiler.submit(offline.compile_problem, problem, arch, backend).result()
 
         yield build
@@ -103,6 +110,53 @@ def test_decode_keeps_its_state_in_registers(build, arch, state_v_first):
     [binary] = build(case, arch, "triton", "fused_recurrent_kda")
     assert binary.shared_bytes <= 4 * KIB
     assert not spills(binary.instructions)
+
+
+def layer(m, format):
+    snake = tw.epilogue(lambda acc, skip, alpha: (acc + skip, tw.ops.snake(acc + skip, alpha)))
+    bound = snake.bind(skip=normal(m, 256), alpha=normal(256))
+    return {
+        "x": normal(m, 1024),
+        "weight": make_weight(256, 1024, format),
+        "bias": normal(256),
+        "epilogue": bound,
+    }
+
+
+@pytest.mark.parametrize(
+    ("m", "format"), [*((m, x) for m in (16, 20_000) for x in FORMATS), (64, "mxfp4"), (128, "mxfp4")]
+)
+def test_hoppers_product_overlaps_its_wgmmas_and_spills_nothing_between_them(build, m, format):
+    [product] = [x for x in build(layer(m, format), "sm_90", "hopper", "linear") if x.name == "linear_hopper"]
+    assert product.instructions["UTMALDG"]
+    assert product.shared_bytes <= SHARED_LIMITS["sm_90"]
+    main_loop = min((loop for loop in product.loops if loop["HGMMA"]), key=lambda loop: loop.total())
+    assert not spills(main_loop)
+    assert main_loop["WARPGROUP"] < 2 * main_loop["HGMMA"]  # serialised, each would have a fence and a wait
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+@pytest.mark.parametrize(("m", "format"), [(16, "int4"), (200, "mxfp4")])
+def test_the_portable_product_uses_tensor_cores_and_fits(build, arch, m, format):
+    product = build(layer(m, format), arch, "triton", "linear")[0]
+    assert any(product.instructions[name] for name in ("HMMA", "HGMMA", "UTCHMMA", "v_mfma"))
+    assert product.shared_bytes <= SHARED_LIMITS[arch]
+    assert not any(map(spills, product.loops))
+
+
+@pytest.mark.parametrize(
+    ("arch", "instruction"),
+    [
+        ("sm_100", "tcgen05.mma.*kind::mxf4"),
+        ("sm_120", "mma.sync.*kind::mxf4"),
+        ("gfx950", "v_mfma_scale_f32"),
+    ],
+)
+def test_two_mxfp4_operands_use_native_instructions(build, arch, instruction):
+    case = {"x": make_weight(200, 1024, "mxfp4"), "weight": make_weight(256, 1024, "mxfp4")}
+    product = build(case, arch, "triton", "linear")[0]
+    assert re.search(instruction, product.assembly)
+    assert product.shared_bytes <= SHARED_LIMITS[arch]
 
 
 def test_a_process_that_compiles_prints_nothing(tmp_path):

@@ -2,31 +2,10 @@
 
 import pytest
 import torch
-from cases import DEVICE, assert_identical, boundaries, decode, raw_case, run
+from cases import DEVICE, assert_identical, assert_passes_opcheck, boundaries, decode, raw_case, run
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
-
-
-class Recorder(TorchDispatchMode):
-    """Notes the arguments with which Tilewright's ops are called."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "tilewright":
-            self.calls.append((op, args))
-        return op(*args, **kwargs or {})
-
-
-def assert_passes_opcheck(call):
-    with Recorder() as recorder:
-        call()
-    [(op, args)] = recorder.calls
-    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("history", [False, True])

@@ -10,7 +10,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [{"runtime"}, {"tiling", "quant", "epilogues"}, {"kda", "gemm"}, {"integrations"}, {"__init__"}, {"bench"}, {"cli"}, {"__main__"}]
+LAYERS = [
+    {"runtime"},
+    {"tiling", "quant", "epilogues"},
+    {"kda", "gemm"},
+    {"integrations"},
+    {"__init__"},
+    {"bench"},
+    {"cli"},
+    {"__main__"},
+]
 """From the bottom up."""
 
 

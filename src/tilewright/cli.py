@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from tilewright.bench import peers, serving, timing
+from tilewright.bench import linear, peers, serving, timing
 from tilewright.bench.chart import draw_chart
 from tilewright.bench.environment import versions
 from tilewright.bench.kda import TOLERANCE, run_benchmark
@@ -52,9 +52,12 @@ def _parser() -> argparse.ArgumentParser:
     kda.add_argument("--gates", nargs="+", choices=GATES, default=list(GATES), help="default: all")
     kda.add_argument("--peers", nargs="*", choices=peers.PEERS, help="default: all that are installed")
     kda.set_defaults(command=bench_kda)
-    about = "KDA as servers call it: host time, decode, pools, short sequences and a whole layer"
-    suite = suites.add_parser("serving", parents=[output], help=about, description=about)
-    suite.set_defaults(command=bench_serving)
+    for name, module, about in (
+        ("serving", serving, "KDA as servers call it: host time, decode, pools, short sequences and a layer"),
+        ("linear", linear, "linear layers in each weight format, beside cuBLAS and humming"),
+    ):
+        suite = suites.add_parser(name, parents=[output], help=about, description=about)
+        suite.set_defaults(command=bench_on_gpu, name=name, run=module.run_benchmark)
     return parser
 
 
@@ -113,12 +116,12 @@ def bench_kda(args: argparse.Namespace) -> int:
     return 0 if all(row.results[OURS].status == "ok" for row in report.rows) else 1
 
 
-def bench_serving(args: argparse.Namespace) -> int:
+def bench_on_gpu(args: argparse.Namespace) -> int:
     device = default_device()
     if device.type != "cuda":
-        raise UsageError("bench serving needs a GPU")
-    [json_path] = _new_files(args.output, "serving.json")
-    report = serving.run_benchmark(device, _progress)
+        raise UsageError(f"bench {args.name} needs a GPU")
+    [json_path] = _new_files(args.output, f"{args.name}.json")
+    report = args.run(device, _progress)
     print(report.to_markdown())
     json_path.write_text(report.to_json(), encoding="utf-8")
     _progress(f"Wrote {json_path}.")

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from tilewright.bench import peers, timing
+from tilewright.bench.comparisons import Comparison, WrongResult, comparison_table, heading
 from tilewright.bench.environment import versions
 from tilewright.bench.kda import TOLERANCE
-from tilewright.bench.results import markdown_table
 from tilewright.bench.workloads import SHAPES, Workload, errors, make_workload
 from tilewright.integrations.accelerate import accelerate
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
@@ -26,18 +26,6 @@ from tilewright.runtime.device import describe_device
 HEADS = 32
 LAYER_TOLERANCE = 2e-2
 """Between two bf16 layers, neither of which is the truth."""
-
-
-class WrongResult(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Comparison:
-    case: str
-    us: float
-    baseline: str = "fla"
-    baseline_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,13 +38,7 @@ class ServingReport:
         return json.dumps(asdict(self), indent=1) + "\n"
 
     def to_markdown(self) -> str:
-        table = [["case", "tilewright", "baseline", "its time", "speedup"]]
-        for row in self.rows:
-            theirs = row.baseline_us
-            against = [row.baseline, f"{theirs:.1f}", f"{theirs / row.us:.2f}x"] if theirs else [""] * 3
-            table.append([row.case, f"{row.us:.1f}", *against])
-        software = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        return f"{self.device}; {software}. Times in us.\n\n{markdown_table(table)}"
+        return f"{heading(self.device, self.versions)}\n\n{comparison_table(self.rows)}"
 
 
 @torch.inference_mode()

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.kda import op
 from tilewright.kda.check import check_boundaries, check_types
 from tilewright.kda.problem import Inputs, Options
-from tilewright.kda.slabs import cdiv
+from tilewright.runtime.tensors import cdiv
 
 
 class _Unspecified(enum.IntEnum):

@@ -1,6 +1,5 @@
 """Turns a GPU backend's plan into a call. Imported late: the torch backend must work without Triton."""
 
-import importlib
 from typing import Any
 
 import torch
@@ -8,18 +7,11 @@ import torch
 from tilewright.kda.hopper.plan import HopperPlan
 from tilewright.kda.problem import Inputs, Outputs, Problem, Runner
 from tilewright.kda.stages.arguments import Call
-from tilewright.runtime.kernel import Launch
-from tilewright.runtime.program import link
-
-
-def list_launches(problem: Problem, plan: Any) -> list[Launch]:
-    """Asks the `launch` module that stands beside the plan's own."""
-    package = type(plan).__module__.removesuffix(".plan")
-    return importlib.import_module(f"{package}.launch").list_launches(Call.describe(problem), plan)
+from tilewright.runtime.program import link, list_launches
 
 
 def make_runner(problem: Problem, plan: Any) -> Runner:
-    program = link(list_launches(problem, plan), problem.specs.q.device)
+    program = link(list_launches(Call.describe(problem), plan), problem.specs.q.device)
     scratch_bytes = plan.slabs.scratch_bytes if hasattr(plan, "slabs") else 0
     stage_values = isinstance(plan, HopperPlan) and plan.stage_values
     handed_over = ["out", "snapshot_states", *["initial_state"] * problem.pooled]

@@ -10,6 +10,7 @@ hands its float32 state over, so the results do not depend on where the borders 
 from dataclasses import dataclass
 
 from tilewright.kda.problem import Problem
+from tilewright.runtime.tensors import cdiv
 
 SCRATCH_BUDGET = (1 << 30) - (8 << 20)
 """1 GiB, less room for the allocator's rounding."""
@@ -42,7 +43,3 @@ def plan_slabs(problem: Problem, block: int, head_bytes: int) -> Slabs:
     widest = max((SCRATCH_BUDGET - carry_bytes) // slot_bytes, 1)
     width = cdiv(slots, cdiv(slots, widest))
     return Slabs(slots, width, width * slot_bytes, width * slot_bytes + carry_bytes)
-
-
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)

@@ -28,6 +28,8 @@ SCRATCH_POINTERS = 2
 RAW_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 """The unsigned `CUtensorMapDataType` of each element size. A plain copy needs to know no more."""
 INTERLEAVE_NONE, L2_PROMOTION_128B, FILL_ZERO = 0, 2, 0
+MAY_START_EARLY = (c_uint64 * 9)(6, 1)
+"""The `CUlaunchAttribute` for programmatic stream serialisation: its id, and its value."""
 
 
 class Unsupported(Exception):
@@ -52,7 +54,7 @@ class Descriptor:
 
     def __init__(self, tensor_map: TensorMap, encoding: dict[str, Any]) -> None:
         """`encoding` is the compiler's: it splits a block that is wider than its swizzle."""
-        self.index = tensor_map.base.index
+        self.index, self.offset = tensor_map.base.index, tensor_map.base.offset
         self._tensor_map, self._encoding, self._address = tensor_map, encoding, None
         memory = ctypes.create_string_buffer(2 * DESCRIPTOR_BYTES)
         offset = -ctypes.addressof(memory) % DESCRIPTOR_BYTES
@@ -83,10 +85,10 @@ class Program:
         self._driver, self._device = _driver(), device.index
         self._context, self._current = _primary_context(device.index), (c_void_p * 1)()
         arguments = [list(parameters(launch.args)) for launch in launches]
-        bases = (arg.base if isinstance(arg, TensorMap) else arg for arg in itertools.chain(*arguments))
-        self._indices = sorted({base.index for base in bases if isinstance(base, Buffer)})
-        self._addresses = (c_uint64 * len(self._indices))()
-        self._fill = struct.Struct(f"{len(self._indices)}Q").pack_into
+        pointers = (arg for arg in itertools.chain(*arguments) if isinstance(arg, Buffer))
+        self._places = sorted({(arg.index, arg.offset) for arg in pointers})
+        self._addresses = (c_uint64 * len(self._places))()
+        self._fill = struct.Struct(f"{len(self._places)}Q").pack_into
         self._descriptors: dict[tuple[Any, ...], Descriptor] = {}
         self._launches = []
         self._values = []  # owns the memory that `_launches` points to
@@ -94,9 +96,9 @@ class Program:
             values = list(self._lay_out(args, binary))
             if [ctypes.sizeof(value) for value in values] != _parameter_sizes(binary.function):
                 raise Unsupported(f"{binary.name} takes other parameters than expected")
-            pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+            table = (c_void_p * len(values))(*map(ctypes.addressof, values))
             config = _configure(launch.programs, binary)
-            self._launches.append((config, byref(config), c_void_p.from_param(binary.function), pointers))
+            self._launches.append((config, byref(config), c_void_p.from_param(binary.function), table))
             self._values.append(values)
         self._lock = threading.Lock()  # the tables are shared, and ctypes lets other threads run
 
@@ -114,9 +116,11 @@ class Program:
                 driver.cuCtxPopCurrent_v2(None)
 
     def _enqueue(self, tensors: Sequence[Any]) -> None:
-        self._fill(self._addresses, 0, *[tensors[index].data_ptr() for index in self._indices])
+        self._fill(
+            self._addresses, 0, *[tensors[index].data_ptr() + offset for index, offset in self._places]
+        )
         for descriptor in self._descriptors.values():
-            descriptor.point_at(tensors[descriptor.index].data_ptr())
+            descriptor.point_at(tensors[descriptor.index].data_ptr() + descriptor.offset)
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         for config, reference, function, pointers in self._launches:
             config.stream = stream
@@ -128,7 +132,7 @@ class Program:
         encodings = iter(getattr(binary.metadata, "tensordesc_meta", None) or ())
         for arg in args:
             if isinstance(arg, Buffer):
-                yield c_uint64.from_buffer(self._addresses, 8 * self._indices.index(arg.index))
+                yield c_uint64.from_buffer(self._addresses, 8 * self._places.index((arg.index, arg.offset)))
             elif isinstance(arg, TensorMap):
                 if (encoding := next(encodings, None)) is None:
                     raise Unsupported(f"{binary.name} does not say how its descriptors are encoded")
@@ -146,7 +150,8 @@ def _configure(programs: int, binary: CompiledKernel) -> LaunchConfig:
     metadata = binary.metadata
     if metadata.num_ctas != 1 or metadata.global_scratch_size or metadata.profile_scratch_size:
         raise Unsupported(f"{binary.name} needs a cluster, or Triton's own scratch")
-    return LaunchConfig((programs, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared)
+    attributes = (ctypes.addressof(MAY_START_EARLY), 1) if metadata.launch_pdl else (None, 0)
+    return LaunchConfig((programs, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared, None, *attributes)
 
 
 @functools.cache

@@ -1,11 +1,11 @@
-"""How Gluon differs between Triton releases."""
+"""What every Gluon kernel here needs, and how it differs between Triton releases."""
 
 import ctypes
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import _semantic
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 # After it compiles a kernel, Triton 3.9 holds on to this module's globals for good, and nanobind lists
 # them as leaks at exit. Python empties the globals of any module that is still alive then; so keep it alive.
@@ -28,3 +28,11 @@ def reinterpret(
         return buffer.reinterpret(dtype, shape, layout)
     else:
         return buffer._reinterpret(dtype, shape, layout)
+
+
+@gluon.jit
+def allocate_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(stage), count=ARRIVALS)
+    return barriers

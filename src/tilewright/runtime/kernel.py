@@ -12,7 +12,10 @@ Arguments map to kernel parameters by their Python type:
 | `None`, `tl.constexpr(x)`  | a compile-time constant                    |
 | `Buffer`                   | a pointer, known to be aligned if it is so |
 | `TensorMap`                | a TMA descriptor (top level only)          |
-| `NamedTuple` of the above  | a tuple with the same fields               |
+| a tuple of the above       | a tuple, with the same fields if named     |
+
+End a tuple that holds other tuples with a constant. Otherwise Triton 3.6 can keep a stale type for it, and
+the constants nested in it turn into None after a loop or a branch.
 """
 
 import functools
@@ -80,7 +83,7 @@ class Signature:
             self.constants[path] = None if arg is None else arg.value
             return "constexpr"
         if isinstance(arg, tuple):
-            return type(arg)(*[self._add(item, (*path, i)) for i, item in enumerate(arg)])
+            return tuple.__new__(type(arg), [self._add(item, (*path, i)) for i, item in enumerate(arg)])
         if isinstance(arg, TensorMap):
             return f"tensordesc<{_type_name(arg.base.dtype)}{list(arg.block_shape)},{arg.layout!r}>"
         if isinstance(arg, Buffer):
@@ -93,6 +96,10 @@ class Signature:
 @functools.cache
 def _type_name(dtype: torch.dtype) -> str:
     return mangle_type(MockTensor(dtype)).removeprefix("*")
+
+
+def element_type(dtype: torch.dtype) -> tl.dtype:
+    return tl.dtype(_type_name(dtype))
 
 
 def parameters(args: tuple[Any, ...]) -> Iterator[int | float | Buffer | TensorMap]:

@@ -1,6 +1,7 @@
 """A program is a fixed list of launches, run again and again on other tensors."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,12 @@ from tilewright.runtime.tensors import Buffer
 
 Program = Callable[[Sequence[Any]], None]
 """Takes the tensors that the launches' `Buffer`s index, and enqueues on their device's current stream."""
+
+
+def list_launches(call: Any, plan: Any) -> list[Launch]:
+    """Asks the `launch` module that stands beside the plan's own. Plans must not import Triton."""
+    package = type(plan).__module__.removesuffix(".plan")
+    return importlib.import_module(f"{package}.launch").list_launches(call, plan)
 
 
 def link(launches: list[Launch], device: torch.device) -> Program:
@@ -44,7 +51,7 @@ def link(launches: list[Launch], device: torch.device) -> Program:
 def _fill(arg: Any, tensors: Sequence[Any]) -> Any:
     """The argument, with tensors in place of its `Buffer`s."""
     if isinstance(arg, Buffer):
-        tensor = tensors[arg.index]
+        tensor = tensors[arg.index][arg.offset :] if arg.offset else tensors[arg.index]
         return tensor if tensor.dtype == arg.dtype else tensor.view(arg.dtype)
     if isinstance(arg, TensorMap):
         return dataclasses.replace(arg, base=_fill(arg.base, tensors))

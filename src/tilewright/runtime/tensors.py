@@ -49,6 +49,8 @@ class Buffer:
     """Among the tensors that the call passes to its program."""
     dtype: torch.dtype
     aligned: bool = True
+    offset: int = 0
+    """In bytes, for a part of scratch."""
 
 
 def spec_of(x: torch.Tensor) -> TensorSpec:
@@ -71,3 +73,7 @@ def contiguous_spec(shape: tuple[int, ...], dtype: torch.dtype, device: torch.de
 def traced_spec(x: torch.Tensor) -> TensorSpec:
     """The spec of a tensor that may have no memory behind it."""
     return TensorSpec(x.shape, x.stride(), x.dtype, x.device, aligned=False)
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)

@@ -4,9 +4,9 @@ import triton.language as tl
 
 from tilewright.kda.decode.kernel import kda_decode
 from tilewright.kda.decode.plan import PADDING_ROWS, DecodePlan
-from tilewright.kda.slabs import cdiv
 from tilewright.kda.stages.arguments import Call
 from tilewright.runtime.kernel import Kernel, Launch
+from tilewright.runtime.tensors import cdiv
 
 
 def list_launches(call: Call, plan: DecodePlan) -> list[Launch]:

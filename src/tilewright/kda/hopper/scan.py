@@ -39,7 +39,7 @@ from tilewright.kda.stages.states import (
     snapshot_token,
     store_state,
 )
-from tilewright.runtime.gluon import barrier, tma_load, tma_store
+from tilewright.runtime.gluon import allocate_barriers, barrier, tma_load, tma_store
 
 WIDTH = gl.constexpr(64)
 """Value channels in a CTA: the M of one wgmma."""
@@ -100,8 +100,8 @@ def kda_scan(
         pipeline = Pipeline(
             allocate_ring(STAGES, BLOCK, SOLVE_PARTS),
             gl.allocate_shared_memory(out.dtype.element_ty, [STAGES, BLOCK, WIDTH], TILE),
-            allocate_barriers(STAGES),
-            allocate_barriers(STAGES),
+            allocate_barriers(STAGES, 1),
+            allocate_barriers(STAGES, 1),
         )
         gl.warp_specialize(
             [
@@ -111,14 +111,6 @@ def kda_scan(
             worker_num_warps=[1],
             worker_num_regs=[40],
         )
-
-
-@gluon.jit
-def allocate_barriers(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(stage), count=1)
-    return barriers
 
 
 @gluon.jit

@@ -6,9 +6,9 @@ from tilewright.kda.portable.operands import Tiles
 from tilewright.kda.portable.plan import PortablePlan, tile_for
 from tilewright.kda.portable.prepare import kda_portable_prepare
 from tilewright.kda.portable.scan import kda_portable_scan
-from tilewright.kda.slabs import cdiv
 from tilewright.kda.stages.arguments import Call, schedule
 from tilewright.runtime.kernel import Kernel, Launch
+from tilewright.runtime.tensors import cdiv
 
 
 def list_launches(call: Call, plan: PortablePlan) -> list[Launch]:

@@ -1,10 +1,6 @@
 """What only a GPU can show: graphs, streams, launches and sizes."""
 
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,6 +9,7 @@ from cases import (
     PER_TOKEN,
     assert_close,
     assert_identical,
+    assert_memcheck_is_clean,
     assert_right,
     boundaries,
     decode,
@@ -222,13 +219,15 @@ def test_a_slow_gate_remembers_across_a_million_tokens(kernels):
 
 
 @pytest.mark.large
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean_on_ragged_inputs(monkeypatch):
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has bounds of its own
-    sanitizer = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9", "--kernel-name=kns=kda_"]
-    topics = ["ragged_batch", "padding", "wild", "strided", "slabs", "each_chunk", "snapshot", "few_tokens"]
-    chosen = f"({' or '.join(topics)}) and not torch"
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-k", chosen, Path(__file__).parent]
-    done = subprocess.run([*sanitizer, *tests], capture_output=True, text=True, timeout=1200)
-    assert done.returncode == 0, done.stdout[-4000:]
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
+def test_memcheck_is_clean_on_ragged_inputs():
+    topics = [
+        "ragged_batch",
+        "padding",
+        "wild",
+        "strided_inputs",
+        "slabs",
+        "each_chunk",
+        "snapshot",
+        "few_tokens",
+    ]
+    assert_memcheck_is_clean("kda_", topics)

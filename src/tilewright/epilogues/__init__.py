@@ -1,0 +1,1 @@
+"""Epilogues: pointwise functions that are traced once, and then run inside any kernel."""

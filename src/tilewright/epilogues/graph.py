@@ -1,0 +1,57 @@
+"""An epilogue as data. It knows nothing of shapes, layouts or kernels."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    args: tuple[int, ...] = ()
+    """Earlier values of the graph."""
+    number: str = ""
+    """The value of a "constant". As text, so that NaN equals itself and -0.0 differs from 0.0."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Its values are numbered: the inputs, and then the nodes."""
+
+    inputs: tuple[str, ...]
+    """The accumulator, and then the operands."""
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    def run(self, apply: Callable[[Node, list[Any]], Any], inputs: Sequence[Any]) -> list[Any]:
+        """The outputs, where `apply` gives a node's value from those of its arguments."""
+        values = list(inputs)
+        for node in self.nodes:
+            values.append(apply(node, [values[arg] for arg in node.args]))
+        return [values[output] for output in self.outputs]
+
+    def __str__(self) -> str:
+        lines: list[str] = []
+
+        def show(node: Node, args: list[str]) -> str:
+            if node.op == "constant":
+                return node.number
+            text = (
+                f" {SYMBOLS[node.op]} ".join(args) if node.op in SYMBOLS else f"{node.op}({', '.join(args)})"
+            )
+            lines.append(f"    %{len(lines)} = {text}\n")
+            return f"%{len(lines) - 1}"
+
+        outputs = self.run(show, self.inputs)
+        return f"({', '.join(self.inputs)}):\n{''.join(lines)}    return {', '.join(outputs)}"
+
+    def to_json(self) -> str:
+        return json.dumps(astuple(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Graph":
+        inputs, nodes, outputs = json.loads(text)
+        return Graph(tuple(inputs), tuple(Node(op, tuple(args), x) for op, args, x in nodes), tuple(outputs))

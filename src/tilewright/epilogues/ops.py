@@ -1,0 +1,71 @@
+"""`tw.ops`: the functions that an epilogue can call. They work on plain tensors too."""
+
+from typing import Any
+
+import torch
+
+from tilewright.epilogues.reference import FUNCTIONS
+from tilewright.epilogues.trace import Symbol
+
+__all__ = ["abs", "clamp", "exp", "gelu", "maximum", "minimum", "relu", "sigmoid", "silu", "snake", "tanh"]
+
+
+def _apply(op: str, *args: Any) -> Any:
+    for arg in args:
+        if isinstance(arg, Symbol):
+            return arg.tape.record(op, *args)
+    like = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+    if like is None:
+        return FUNCTIONS[op](*(torch.tensor(arg, dtype=torch.float64) for arg in args)).item()
+    return FUNCTIONS[op](*(arg if isinstance(arg, torch.Tensor) else like.new_tensor(arg) for arg in args))
+
+
+def abs(x: Any) -> Any:
+    return _apply("abs", x)
+
+
+def exp(x: Any) -> Any:
+    return _apply("exp", x)
+
+
+def maximum(x: Any, y: Any) -> Any:
+    return _apply("maximum", x, y)
+
+
+def minimum(x: Any, y: Any) -> Any:
+    return _apply("minimum", x, y)
+
+
+def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def relu(x: Any) -> Any:
+    return maximum(x, 0.0)
+
+
+def tanh(x: Any) -> Any:
+    return _apply("tanh", x)
+
+
+def sigmoid(x: Any) -> Any:
+    return _apply("sigmoid", x)
+
+
+def silu(x: Any) -> Any:
+    return x * sigmoid(x)
+
+
+def gelu(x: Any, approximate: str = "none") -> Any:
+    """As `torch.nn.functional.gelu`."""
+    if approximate == "none":
+        return _apply("gelu", x)
+    if approximate == "tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
+        return x * sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * (x * x)))
+    raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
+
+
+def snake(x: Any, alpha: Any) -> Any:
+    """`x + sin(alpha x)^2 / alpha`, and `x` where alpha is 0."""
+    return _apply("snake", x, alpha)

@@ -1,0 +1,1 @@
+"""Linear layers: plain or quantised weights, with a fused epilogue."""

@@ -1,0 +1,60 @@
+"""`tw.linear`: the user's arguments in, one flat call out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.epilogues.api import BoundEpilogue, Epilogue, as_bound
+from tilewright.gemm import op
+from tilewright.gemm.problem import PLAIN, Options
+from tilewright.quant import QuantizedTensor
+
+
+def linear(
+    x: Tensor | QuantizedTensor,
+    weight: Tensor | QuantizedTensor,
+    bias: Tensor | None = None,
+    *,
+    epilogue: Epilogue | BoundEpilogue | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str = "auto",
+) -> Any:
+    """`epilogue(x @ weight.T + bias)`, with the sum and the epilogue in float32.
+
+    Args:
+        x: [..., K]; bfloat16, float16 or MXFP4 for the GPU kernels.
+        weight: [N, K], quantised or in x's dtype.
+        bias: [N], or any shape that broadcasts to the output.
+        epilogue: Made with `@tw.epilogue`, and bound if it has operands.
+        out_dtype: x's dtype by default, and bfloat16 for MXFP4.
+        backend: "auto" for the fastest that takes the call, "triton" or "torch".
+
+    Returns:
+        The output, [..., N]; or a tuple of outputs, if the epilogue returns one.
+    """
+    graph, several, operands, numbers = as_bound(epilogue)
+    x_format, x_codes, x_scales = _split("x", x)
+    weight_format, weight_codes, weight_scales = _split("weight", weight)
+    if bias is not None and not isinstance(bias, Tensor):
+        raise TypeError(f"bias must be a torch.Tensor, got {type(bias).__name__}")
+    if torch._C._is_any_autocast_enabled():
+        x_codes, weight_codes = _autocast(x_codes), _autocast(weight_codes)
+    tensors = (x_codes, x_scales, weight_codes, weight_scales, bias, *operands)
+    outputs = op.call(tensors, Options(x_format, weight_format, graph, numbers, out_dtype), backend)
+    return tuple(outputs) if several else outputs[0]
+
+
+def _split(name: str, factor: Any) -> tuple[str, Tensor, Tensor | None]:
+    if isinstance(factor, QuantizedTensor):
+        return factor.format, factor.codes, factor.scales
+    if isinstance(factor, Tensor):
+        return PLAIN, factor, None
+    raise TypeError(f"{name} must be a torch.Tensor or a QuantizedTensor, got {type(factor).__name__}")
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """As `torch.nn.functional.linear` does."""
+    kind = x.device.type
+    eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
+    return x.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else x

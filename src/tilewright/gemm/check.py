@@ -1,0 +1,109 @@
+"""Checks the tensors of a `linear` call against each other, and describes the call. Reads no contents."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewright.epilogues.graph import Graph
+from tilewright.epilogues.trace import chain, trace
+from tilewright.gemm.problem import BIAS, FIXED, PLAIN, WEIGHT_SCALES, Factor, Inputs, Options, Problem, View
+from tilewright.quant.formats import FLOATS, FORMATS
+from tilewright.runtime.tensors import TensorSpec, contiguous_spec
+
+SCALED, _ = trace(lambda acc, scale: acc * scale)
+BIASED, _ = trace(lambda acc, bias: acc + bias)
+OPERAND_DTYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def check(specs: Sequence[Any], options: Options) -> Problem:
+    inputs: Inputs[TensorSpec] = Inputs._make(specs[:FIXED])
+    graph, out_shape = parse_graph(options.graph), check_shapes(inputs, options)
+    _check_dtypes(inputs, options)
+    for name, spec in zip((*Inputs._fields, *graph.inputs[1:]), specs, strict=True):
+        if spec is not None and spec.device != inputs.x.device:
+            raise ValueError(f"{name} must be on x's device, {inputs.x.device}, got {spec.device}")
+
+    numbers = iter(options.numbers)
+    operands = [
+        next(numbers) if spec is None else _operand(name, position, spec, out_shape)
+        for position, (name, spec) in enumerate(zip(graph.inputs[1:], specs[FIXED:], strict=True), FIXED)
+    ]
+    if inputs.bias is not None:
+        graph, operands = chain(BIASED, graph), [_operand("bias", BIAS, inputs.bias, out_shape), *operands]
+    weight = _factor(options.weight_format, Inputs._fields.index("weight"), specs)
+    if weight.scales and FORMATS[weight.format].group is None:
+        column = weight.scales.spec
+        row = column._replace(shape=column.shape[:1], strides=column.strides[:1])
+        graph, operands = chain(SCALED, graph), [_operand("scales", WEIGHT_SCALES, row, out_shape), *operands]
+        weight = weight._replace(scales=None)
+    sizes = math.prod(out_shape[:-1]), out_shape[-1], _depth(inputs.x, options.x_format)
+    x, dtype = _factor(options.x_format, 0, specs), out_dtype(inputs.x.dtype, options)
+    return Problem(x, weight, *sizes, graph, tuple(operands), out_shape, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def parse_graph(text: str) -> Graph:
+    return Graph.from_json(text)
+
+
+def check_shapes(inputs: Inputs[Any], options: Options) -> tuple[int, ...]:
+    """The output's shape. Takes tensors or specs."""
+    if options.x_format not in (PLAIN, "mxfp4"):
+        raise ValueError(f"x must be a plain tensor or MXFP4, got {options.x_format}")
+    if len(inputs.x.shape) == 0:
+        raise ValueError("x must have shape [..., K], got []")
+    k, weight = _depth(inputs.x, options.x_format), list(inputs.weight.shape)
+    if weight:
+        weight[-1] = _depth(inputs.weight, options.weight_format)
+    if len(weight) != 2 or weight[1] != k:
+        raise ValueError(f"weight must have shape [N, K] with x's K = {k}, got {weight}")
+    return *inputs.x.shape[:-1], inputs.weight.shape[0]
+
+
+def out_dtype(x_dtype: torch.dtype, options: Options) -> torch.dtype:
+    return options.out_dtype or (x_dtype if options.x_format == PLAIN else torch.bfloat16)
+
+
+def _depth(codes: Any, format: str) -> int:
+    return codes.shape[-1] * (1 if format == PLAIN else FORMATS[format].per_code)
+
+
+def _check_dtypes(inputs: Inputs[TensorSpec], options: Options) -> None:
+    x_dtype = inputs.x.dtype if options.x_format == PLAIN else torch.bfloat16
+    for name, dtype in (("x", x_dtype), ("out_dtype", options.out_dtype or x_dtype)):
+        if dtype not in FLOATS:
+            raise TypeError(f"{name} must have one of the dtypes {list(FLOATS)}, got {dtype}")
+    if options.weight_format == PLAIN and inputs.weight.dtype != x_dtype:
+        raise TypeError(f"weight must have x's dtype, {x_dtype}, or be quantised; got {inputs.weight.dtype}")
+
+
+def _factor(format: str, position: int, specs: Sequence[Any]) -> Factor:
+    codes, scales = (specs[n] and _flatten(n, specs[n]) for n in (position, position + 1))
+    return Factor(format, codes, scales)
+
+
+def _operand(name: str, position: int, spec: TensorSpec, out_shape: tuple[int, ...]) -> View:
+    if spec.dtype not in OPERAND_DTYPES:
+        raise TypeError(f"{name} must have one of the dtypes {list(OPERAND_DTYPES)}, got {spec.dtype}")
+    missing = len(out_shape) - len(spec.shape)
+    if missing < 0 or any(
+        size not in (1, full) for size, full in zip(spec.shape, out_shape[missing:], strict=True)
+    ):
+        raise ValueError(f"{name} must broadcast to the output, {list(out_shape)}, got {list(spec.shape)}")
+    strides = [0 if size == 1 else stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
+    return _flatten(position, spec._replace(shape=torch.Size(out_shape), strides=(*[0] * missing, *strides)))
+
+
+def _flatten(position: int, spec: TensorSpec) -> View:
+    shape = torch.Size((math.prod(spec.shape[:-1]), spec.shape[-1]))
+    axes = [(size, stride) for size, stride in zip(spec.shape[:-1], spec.strides, strict=False) if size > 1]
+    if all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(axes)):
+        # A single row has any pitch. That which further rows would have selects the same binary as theirs.
+        lone_pitch = spec.strides[-2] if len(spec.shape) > 1 else shape[1] * spec.strides[-1]
+        pitch = axes[-1][1] if axes else lone_pitch
+        return View(position, spec._replace(shape=shape, strides=(pitch, spec.strides[-1])), None)
+    return View(position, contiguous_spec(shape, spec.dtype, spec.device), tuple(spec.shape))

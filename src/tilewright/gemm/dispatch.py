@@ -1,0 +1,53 @@
+"""Takes a call through check, plan and launch. All but the launch is cached by the call's specs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.gemm import reference
+from tilewright.gemm.check import check
+from tilewright.gemm.hopper import plan as hopper
+from tilewright.gemm.portable import plan as portable
+from tilewright.gemm.problem import Options, Problem
+from tilewright.runtime.backends import announce, choose_backend, logger
+from tilewright.runtime.cache import SpecCache
+from tilewright.runtime.device import Device, describe_device
+
+KERNEL_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": portable}
+"""Fastest first. Each module has `decline` and `plan`. The last resort, "torch", takes every call."""
+
+Plan = hopper.HopperPlan | portable.PortablePlan
+Runner = Callable[[Sequence[Any]], list[Tensor]]
+
+
+def run(tensors: Sequence[Any], options: Options, backend: str) -> list[Tensor]:
+    return find_runner(tensors, options, backend)(tensors)
+
+
+def _find_runner(specs: Sequence[Any], options: Options, backend: str) -> Runner:
+    problem = check(specs, options)
+    name, plan = choose_plan(problem, describe_device(problem.device), backend)
+    announce(f"linear runs on the {name!r} backend")
+    logger.debug("linear: M, N, K = %d, %d, %d is planned as %s", problem.m, problem.n, problem.k, plan)
+    if plan is None:
+        return functools.partial(reference.linear, options=options)
+    from tilewright.gemm.launch import make_runner
+
+    return make_runner(problem, plan, len(specs))
+
+
+find_runner = SpecCache(_find_runner, telling=(0, 2))
+
+
+def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Plan | None]:
+    """There is no plan where PyTorch does the work, as it also does for an empty product."""
+    if backend == "auto" and device.interpreted:
+        backend = "torch"  # the interpreter is for tests, and far slower
+    objections = {name: functools.partial(x.decline, problem, device) for name, x in KERNEL_BACKENDS.items()}
+    name = choose_backend("linear", backend, {**objections, "torch": lambda: None})
+    if name == "torch" or 0 in (problem.m, problem.n, problem.k):
+        return name, None
+    return name, KERNEL_BACKENDS[name].plan(problem, device)

@@ -1,0 +1,54 @@
+"""The `hopper` backend's launches: up to three, each of which starts while the one before it ends."""
+
+import torch
+import triton.language as tl
+from triton.experimental.gluon import language as gl
+
+from tilewright.gemm.hopper.activations import linear_activations
+from tilewright.gemm.hopper.kernel import linear_hopper
+from tilewright.gemm.hopper.plan import HopperPlan
+from tilewright.gemm.problem import PLAIN, View
+from tilewright.gemm.schedule import element_bytes
+from tilewright.gemm.stages.arguments import Call, source
+from tilewright.runtime.kernel import Kernel, Launch, TensorMap
+from tilewright.runtime.tensors import Buffer, cdiv
+
+STAGED_ROWS = 16
+"""In one program of `linear_activations`."""
+
+
+def list_launches(call: Call, plan: HopperPlan) -> list[Launch]:
+    problem, tile, launches = call.problem, plan.tile, []
+    narrow, work = element_bytes(problem.weight), call.work(tile.depth)
+    if plan.staged_bytes:
+        staged = call.scratch(problem.product_dtype, offset=plan.schedule.partial_bytes)
+        pairs = 0 if problem.weight.format == PLAIN else int(2 / narrow)
+        constants = map(tl.constexpr, (STAGED_ROWS, tile.depth, tile.slice, pairs))
+        kernel = Kernel(linear_activations, num_warps=4, launch_pdl=True)
+        args = (source(problem.x), staged, work.steps, *constants)
+        launches.append(Launch(kernel, cdiv(problem.m, STAGED_ROWS) * work.steps, args))
+        width = work.steps * tile.depth
+        x_map = _tensor_map(staged, (problem.m, width), width, (tile.rows, tile.depth))
+    else:
+        x_map = _map_of(problem.x.codes, problem.product_dtype, (tile.rows, tile.depth))
+    halves = problem.product_dtype if problem.weight.format == PLAIN else torch.int16
+    weight_map = _map_of(problem.weight.codes, halves, (tile.channels, int(tile.depth * narrow) // 2))
+
+    # The loader's warp is padded to a warpgroup, and hands its spare registers to the others.
+    registers = min(512 // (tile.resident * (tile.warpgroups + 1)) // 8 * 8, 168)
+    kernel = Kernel(linear_hopper, num_warps=4 * tile.warpgroups, maxnreg=registers, launch_pdl=True)
+    constants = map(tl.constexpr, (plan.stages, tile.slice))
+    args = (x_map, weight_map, source(problem.weight), work, call.ending(), *constants)
+    return [*launches, Launch(kernel, plan.programs, args), *call.reduction(overlap=True)]
+
+
+def _map_of(view: View, dtype: torch.dtype, box: tuple[int, int]) -> TensorMap:
+    """Sees the matrix as 16-bit elements."""
+    (rows, width), size = view.spec.shape, view.spec.dtype.itemsize
+    pitch = view.spec.strides[0] if rows > 1 else width
+    return _tensor_map(Buffer(view.position, dtype), (rows, width * size // 2), pitch * size // 2, box)
+
+
+def _tensor_map(base: Buffer, shape: tuple[int, int], pitch: int, box: tuple[int, int]) -> TensorMap:
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=min(2 * box[1], 128), element_bitwidth=16, rank=2)
+    return TensorMap(base, shape, (pitch, 1), box, layout)

@@ -1,0 +1,97 @@
+"""The frozen description of one `linear` call, and the tensors that go with it."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from tilewright.epilogues.graph import Graph
+from tilewright.runtime.tensors import TensorSpec
+
+T = TypeVar("T")
+
+PLAIN = "plain"
+"""The format of an operand that is not quantised."""
+
+
+class Inputs(NamedTuple, Generic[T]):
+    """A call's tensors, or their specs. The epilogue's operands follow them, with None for a number."""
+
+    x: T
+    x_scales: T | None
+    weight: T
+    weight_scales: T | None
+    bias: T | None
+
+
+FIXED = len(Inputs._fields)
+WEIGHT_SCALES, BIAS = Inputs._fields.index("weight_scales"), Inputs._fields.index("bias")
+
+
+class Options(NamedTuple):
+    x_format: str
+    weight_format: str
+    graph: str
+    numbers: tuple[float, ...]
+    """The epilogue's operands that are no tensors."""
+    out_dtype: torch.dtype | None
+
+
+class View(NamedTuple):
+    """One of a call's tensors as a matrix. Along an axis where it is broadcast, its stride is 0."""
+
+    position: int
+    """Among the call's tensors."""
+    spec: TensorSpec
+    copied_from: tuple[int, ...] | None
+    """If no strides flatten its leading axes: the shape to expand it to, for a contiguous copy."""
+
+
+class Factor(NamedTuple):
+    """The activations, [M, K], or the weight, [N, K]."""
+
+    format: str
+    codes: View
+    """For a plain factor, its elements."""
+    scales: View | None
+    """Those that vary along K. A scale for a whole row belongs to the epilogue."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    x: Factor
+    weight: Factor
+    m: int
+    n: int
+    k: int
+    graph: Graph
+    """All that follows the product: a row's scale, the bias, and the user's epilogue."""
+    operands: tuple[View | float, ...]
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.codes.spec.device
+
+    @property
+    def views(self) -> list[View]:
+        parts: tuple[Any, ...] = (*self.x[1:], *self.weight[1:], *self.operands)
+        return [part for part in parts if isinstance(part, View)]
+
+    @property
+    def x_dtype(self) -> torch.dtype:
+        """MXFP4 values are exact in bf16."""
+        return self.x.codes.spec.dtype if self.x.format == PLAIN else torch.bfloat16
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """Of the tensor cores' operands. Scaled weights need bf16's range."""
+        return self.x_dtype if self.weight.format == PLAIN else torch.bfloat16
+
+    def why_no_kernel(self) -> str | None:
+        if self.x_dtype not in (torch.bfloat16, torch.float16):
+            return f"needs bfloat16, float16 or MXFP4 activations, got {self.x_dtype}"
+        if torch.float64 in (self.out_dtype, *(view.spec.dtype for view in self.views)):
+            return "has no float64 arithmetic"
+        return None

@@ -1,0 +1,1 @@
+"""Device functions and small kernels that the backends share, and their arguments."""

@@ -1,0 +1,17 @@
+"""Programmatic dependent launch, from sm_90 on: a kernel with `launch_pdl` starts while the last one runs."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def await_previous(OVERLAP: tl.constexpr) -> None:
+    """Waits until the previous kernel has ended and its writes are visible, and then admits the next.
+
+    In that order, so that a kernel can start early by one place in the stream at most.
+    """
+    if OVERLAP:
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+        tl.inline_asm_elementwise(
+            "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1
+        )
