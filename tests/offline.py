@@ -25,7 +25,7 @@ from tilewright.runtime.kernel import compile_for
 from tilewright.runtime.program import list_launches
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z][A-Z0-9_]*)([^;]*);")
+INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@?)(?:!?U?P\d\s+)?([A-Z][A-Z0-9_]*)([^;]*);")
 TARGET = re.compile(r"0x[0-9a-f]+")
 
 
@@ -37,6 +37,8 @@ class Binary:
     instructions: collections.Counter
     loops: list[collections.Counter]
     """The instructions between each backward branch and its target."""
+    stale_descriptors: int
+    """wgmmas whose descriptor register is not written in their own stretch of code."""
     assembly: str
     """PTX or AMDGCN."""
 
@@ -76,13 +78,13 @@ def read_binary(kernel):
         listing = kernel.asm["amdgcn"]
         registers = int(re.search(r"\.vgpr_count:\s+(\d+)", listing)[1])
         opcodes = collections.Counter(re.findall(r"^\s+([a-z]+_[a-z]+)", listing, re.MULTILINE))
-        return Binary(kernel.name, kernel.metadata.shared, registers, opcodes, [], listing)
+        return Binary(kernel.name, kernel.metadata.shared, registers, opcodes, [], 0, listing)
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         listing = subprocess.check_output([CUOBJDUMP, "-res-usage", "-sass", cubin.name], text=True)
-    code = [(int(address, 16), opcode, rest) for address, opcode, rest in INSTRUCTION.findall(listing)]
+    code = [(int(at, 16), opcode, guard + rest) for at, guard, opcode, rest in INSTRUCTION.findall(listing)]
     branches = [
         (int(TARGET.search(rest)[0], 16), address) for address, opcode, rest in code if opcode == "BRA"
     ]
@@ -95,11 +97,18 @@ def read_binary(kernel):
 
     registers = int(re.search(r"REG:(\d+)", listing)[1])
     whole = count(0, code[-1][0])
-    return Binary(
-        kernel.name,
-        kernel.metadata.shared,
-        registers,
-        whole,
-        [count(*loop) for loop in loops],
-        kernel.asm["ptx"],
-    )
+    details = [count(*loop) for loop in loops], count_stale_descriptors(code), kernel.asm["ptx"]
+    return Binary(kernel.name, kernel.metadata.shared, registers, whole, *details)
+
+
+def count_stale_descriptors(code):
+    """ptxas 12.8 can compute a descriptor in one arm of a branch, and use it in both."""
+    written, stale = set(), 0
+    for _, opcode, rest in code:
+        if opcode == "BRA" and not rest.startswith("@"):
+            written.clear()
+        elif used := re.search(r"gdesc\[UR(\d+)", rest):
+            stale += int(used[1]) + 2 not in written
+        elif target := re.match(r"@?\S* UR(\d+),", rest):
+            written.add(int(target[1]))
+    return stale

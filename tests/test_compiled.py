@@ -83,9 +83,9 @@ def test_hopper_uses_wgmma_and_tma_and_keeps_its_state_in_registers(build, call)
 
     assert scan.shared_bytes <= SHARED_LIMITS["sm_90"]
     assert any(loop["UTMALDG"] and loop["UTMASTG"] for loop in scan.loops)
-    main_loop = max(scan.loops, key=lambda loop: loop["HGMMA"])
-    assert main_loop["HGMMA"] == scan.instructions["HGMMA"] > 0
-    assert not spills(main_loop)
+    assert any(loop["HGMMA"] for loop in scan.loops)
+    assert not spills(scan.instructions)
+    assert not scan.stale_descriptors
 
 
 @pytest.mark.parametrize("arch", SHARED_LIMITS)
@@ -132,6 +132,7 @@ def test_hoppers_product_overlaps_its_wgmmas_and_spills_nothing_between_them(bui
     assert product.shared_bytes <= SHARED_LIMITS["sm_90"]
     main_loop = min((loop for loop in product.loops if loop["HGMMA"]), key=lambda loop: loop.total())
     assert not spills(main_loop)
+    assert not product.stale_descriptors
     assert main_loop["WARPGROUP"] < 2 * main_loop["HGMMA"]  # serialised, each would have a fence and a wait
 
 

@@ -128,7 +128,7 @@ def accumulate(
     WIDTH: gl.constexpr = ring.weights.shape[2] // SLICES
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, ROWS, 16])
     acc = gl.zeros([CHANNELS, ROWS], gl.float32, SUMS)
-    upcoming, previous = stage_scales(ring, weight, piece, piece.first, SLICE), cursor.stage
+    upcoming = stage_scales(ring, weight, piece, piece.first, SLICE)
     for step in range(piece.first, piece.end):
         scales, upcoming = upcoming, stage_scales(ring, weight, piece, step + 1, SLICE)
         x, weights = ring.x.index(cursor.stage), ring.weights.index(cursor.stage)
@@ -140,10 +140,10 @@ def accumulate(
             right = x.slice(n * SLICE, SLICE, 1).permute([1, 0])
             acc = warpgroup_mma_wait(1, deps=[warpgroup_mma(left, right, acc, is_async=True)])
             if n == 0:
-                release(ring, previous, step > piece.first)
-        previous, cursor = cursor.stage, advance(ring, cursor)
+                release_previous(ring, cursor, step > piece.first)
+        cursor = advance(ring, cursor)
     acc = warpgroup_mma_wait(0, deps=[acc])
-    release(ring, previous, True)
+    release_previous(ring, cursor, True)
     return acc, cursor
 
 
@@ -163,9 +163,11 @@ def stage_scales(ring: Ring, weight: Source, piece: Piece, step: gl.tensor, SLIC
 
 
 @gluon.jit
-def release(ring: Ring, stage: gl.tensor, pred: gl.tensor) -> None:
+def release_previous(ring: Ring, cursor: Cursor, pred: gl.tensor) -> None:
     barrier()  # one thread arrives for all warps
-    mbarrier.arrive(ring.used.index(stage), pred=pred)
+    mbarrier.arrive(
+        ring.used.index(gl.where(cursor.stage == 0, ring.x.shape[0], cursor.stage) - 1), pred=pred
+    )
 
 
 @gluon.jit

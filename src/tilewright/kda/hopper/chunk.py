@@ -52,11 +52,11 @@ def prepare_chunks(
     raw: RawBlock, operands: Operands, beta: gl.tensor, scale: gl.tensor, NORMALIZE: gl.constexpr
 ) -> None:
     _, i, j = indices(CHUNK)
-    q_factor = inverse_norm(raw.q, NORMALIZE) * scale
-    k_factor = inverse_norm(raw.k, NORMALIZE)
+    q_factor, k_factor, own = undecayed_products(raw, NORMALIZE)
+    q_factor *= scale
 
     products = decay_channels(raw, operands, q_factor)
-    write(operands.qk, gl.where(j <= i, products.qk * q_factor, 0.0))
+    write(operands.qk, gl.where(j < i, products.qk, gl.where(j == i, own, 0.0)) * q_factor)
 
     k_factor_j = as_row(k_factor)
     inverse = invert(gl.where(j < i, products.kk * (-beta * k_factor) * k_factor_j, 0.0))
@@ -69,16 +69,22 @@ def prepare_chunks(
 
 
 @gluon.jit
-def inverse_norm(tile: gl.shared_memory_descriptor, NORMALIZE: gl.constexpr) -> gl.tensor:
+def undecayed_products(raw: RawBlock, NORMALIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Each token's inverse norms of q and k, and its `q . k`.
+
+    Under steep gates that product is nearly the whole output, so it is kept clear of the decays' roundings.
+    """
+    zero = filled(0.0, CHUNK, CHUNK)
+    qq, kk, qk = zero, zero, zero
+    for first in gl.static_range(0, DIM, SLICE):
+        # The norm of the rounded row, so that the key which updates the state is a unit vector.
+        q = read(raw.q.slice(first, SLICE, 1), accumulator_layout(gl.num_warps())).to(gl.bfloat16)
+        k = read(raw.k.slice(first, SLICE, 1), accumulator_layout(gl.num_warps())).to(gl.bfloat16)
+        qq, kk, qk = gram(q, q, qq), gram(k, k, kk), gram(q, k, qk)
     if NORMALIZE:
-        squares = filled(0.0, CHUNK, CHUNK)
-        for first in gl.static_range(0, DIM, SLICE):
-            # The norm of the rounded row, so that the key which updates the state is a unit vector.
-            x = read(tile.slice(first, SLICE, 1), accumulator_layout(gl.num_warps())).to(gl.bfloat16)
-            squares = gram(x, x, squares)
-        return gl.rsqrt(diagonal(squares) + EPSILON)
+        return gl.rsqrt(diagonal(qq) + EPSILON), gl.rsqrt(diagonal(kk) + EPSILON), diagonal(qk)
     else:
-        return filled(1.0, CHUNK, 1)
+        return filled(1.0, CHUNK, 1), filled(1.0, CHUNK, 1), diagonal(qk)
 
 
 @gluon.jit

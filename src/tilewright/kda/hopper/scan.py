@@ -34,7 +34,6 @@ from tilewright.kda.stages.states import (
     Cells,
     States,
     load_state,
-    may_record,
     record_state,
     snapshot_token,
     store_state,
@@ -139,46 +138,67 @@ def move_blocks(pipeline: Pipeline, job: Job, scratch: Scratch, v_map: gl.tensor
 def scan_blocks(
     pipeline: Pipeline, job: Job, states: States, slab: Slab, piece: Piece, out: gl.tensor
 ) -> None:
+    """A branch between chunks slows the scan by a tenth, so only the snapshot's block has them.
+
+    It gets a loop of its own, not an `if`: ptxas 12.8 miscompiles wgmma descriptors that two arms share.
+    """
     STAGES: gl.constexpr = pipeline.tokens.shape[0]
     BLOCK: gl.constexpr = pipeline.tokens.shape[1]
     value, key = gl.arange(0, WIDTH, gl.SliceLayout(1, STATE)), gl.arange(0, DIM, gl.SliceLayout(0, STATE))
     cells = Cells(job.head, job.value + value[:, None], key[None, :])
-    state, snapshot = load_state(states, slab, piece, cells), snapshot_token(states, piece)
-    for n in range(gl.cdiv(job.rows, BLOCK)):
-        stage, rows = n % STAGES, job.rows - n * BLOCK
-        operands, tile = stage_of(pipeline.operands, stage), pipeline.tokens.index(stage)
-        mbarrier.wait(pipeline.loaded.index(stage), n // STAGES % 2)
-        values = ready_values(tile, rows)
-        # Two copies of the block: a branch between chunks slows the whole scan by a tenth.
-        if may_record(states, n * BLOCK, BLOCK, snapshot):
-            for chunk in gl.static_range(BLOCK // CHUNK):
-                record_state(states, piece, cells, n * BLOCK + chunk * CHUNK, snapshot, state)
-                state = step(state, operands, values, tile, chunk)
-        else:
-            for chunk in gl.static_range(BLOCK // CHUNK):
-                state = step(state, operands, values, tile, chunk)
-        fence_async_shared()
-        barrier()
-        mbarrier.arrive(pipeline.scanned.index(stage))
+    state, blocks = load_state(states, slab, piece, cells), gl.cdiv(job.rows, BLOCK)
+    if states.snapshots is None or states.history is not None:
+        state = scan_range(state, 0, blocks, pipeline, job, states, piece, cells, RECORD=True)
+    else:
+        snapshot = snapshot_token(states, piece)
+        first = gl.where(snapshot >= 0, gl.minimum(snapshot // BLOCK, blocks), blocks)
+        end = gl.minimum(first + 1, blocks)
+        state = scan_range(state, 0, first, pipeline, job, states, piece, cells, RECORD=False)
+        state = scan_range(state, first, end, pipeline, job, states, piece, cells, RECORD=True)
+        state = scan_range(state, end, blocks, pipeline, job, states, piece, cells, RECORD=False)
     store_state(states, slab, piece, cells, state)
     if job.rows % BLOCK != 0:
         store_tail(pipeline.tokens.index(job.rows // BLOCK % STAGES), job, out)
 
 
 @gluon.jit
-def step(
+def scan_range(
     state: gl.tensor,
-    block: Operands,
-    values: gl.shared_memory_descriptor,
-    outputs: gl.shared_memory_descriptor,
-    INDEX: gl.constexpr,
+    first: gl.tensor,
+    end: gl.tensor,
+    pipeline: Pipeline,
+    job: Job,
+    states: States,
+    piece: Piece,
+    cells: Cells,
+    RECORD: gl.constexpr,
+) -> gl.tensor:
+    STAGES: gl.constexpr = pipeline.tokens.shape[0]
+    BLOCK: gl.constexpr = pipeline.tokens.shape[1]
+    snapshot = snapshot_token(states, piece)
+    for n in range(first, end):
+        stage = n % STAGES
+        operands, tile = stage_of(pipeline.operands, stage), pipeline.tokens.index(stage)
+        mbarrier.wait(pipeline.loaded.index(stage), n // STAGES % 2)
+        values = ready_values(tile, job.rows - n * BLOCK)
+        # Nothing is in flight, but ptxas cannot tell, and would put waits of its own in the first chunk.
+        state = warpgroup_mma_wait(0, deps=[state])
+        for chunk in gl.static_range(BLOCK // CHUNK):
+            if RECORD:
+                record_state(states, piece, cells, n * BLOCK + chunk * CHUNK, snapshot, state)
+            v, o = values.slice(chunk * CHUNK, CHUNK), tile.slice(chunk * CHUNK, CHUNK)
+            state = step(state, chunk_of(operands, chunk), v, o)
+        fence_async_shared()
+        barrier()
+        mbarrier.arrive(pipeline.scanned.index(stage))
+    return state
+
+
+@gluon.jit
+def step(
+    state: gl.tensor, chunk: Operands, v: gl.shared_memory_descriptor, o: gl.shared_memory_descriptor
 ) -> gl.tensor:
     """The three equations of `operands.py`, transposed. Only `u` and the update depend on each other."""
-    chunk, v, o = (
-        chunk_of(block, INDEX),
-        values.slice(INDEX * CHUNK, CHUNK),
-        outputs.slice(INDEX * CHUNK, CHUNK),
-    )
     zero = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
     decay = chunk.decay.load(gl.SliceLayout(0, STATE))
     held = as_left(state, TOKENS)

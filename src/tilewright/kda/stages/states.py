@@ -139,17 +139,6 @@ def snapshot_token(states: States, piece: Piece) -> tl.tensor:
 
 
 @triton.jit
-def may_record(states: States, first: tl.tensor, TOKENS: tl.constexpr, snapshot: tl.tensor) -> tl.tensor:
-    """False if `record_state` does nothing for that many tokens from `first` on."""
-    if states.history is not None:
-        return True
-    elif states.snapshots is None:
-        return False
-    else:
-        return (snapshot >= first) & (snapshot < first + TOKENS)
-
-
-@triton.jit
 def record_state(
     states: States, piece: Piece, cells: Cells, token: tl.tensor, snapshot: tl.tensor, state: tl.tensor
 ) -> None:
