@@ -51,6 +51,7 @@ def served():
     """As a server calls it, with a pool and snapshots."""
     case = raw_case([100], gate="bounded_slow")
     vectors = {"state_indices": boundaries(0), "snapshot_offsets": boundaries(64)}
+    vectors["has_initial_state"] = boundaries(1).bool()
     return case | vectors | {"snapshot_states": case["initial_state"].clone()}
 
 

@@ -24,6 +24,8 @@ DESCRIPTOR_BYTES = 128
 """The size of a `CUtensorMap`, and its alignment."""
 SCRATCH_POINTERS = 2
 """Triton ends every kernel's parameters with these. No kernel here asks for its scratch, so they are null."""
+SPARE_POINTERS = 4
+"""More nulls, should a later Triton end with more."""
 
 RAW_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 """The unsigned `CUtensorMapDataType` of each element size. A plain copy needs to know no more."""
@@ -94,8 +96,9 @@ class Program:
         self._values = []  # owns the memory that `_launches` points to
         for launch, args, binary in zip(launches, arguments, binaries, strict=True):
             values = list(self._lay_out(args, binary))
-            if [ctypes.sizeof(value) for value in values] != _parameter_sizes(binary.function):
+            if not _takes(binary.function, tuple(map(ctypes.sizeof, values))):
                 raise Unsupported(f"{binary.name} takes other parameters than expected")
+            values += [c_void_p()] * SPARE_POINTERS
             table = (c_void_p * len(values))(*map(ctypes.addressof, values))
             config = _configure(launch.programs, binary)
             self._launches.append((config, byref(config), c_void_p.from_param(binary.function), table))
@@ -150,6 +153,8 @@ def _configure(programs: int, binary: CompiledKernel) -> LaunchConfig:
     metadata = binary.metadata
     if metadata.num_ctas != 1 or metadata.global_scratch_size or metadata.profile_scratch_size:
         raise Unsupported(f"{binary.name} needs a cluster, or Triton's own scratch")
+    if getattr(metadata, "instrumentation_mode", None):
+        raise Unsupported(f"{binary.name} is instrumented")
     attributes = (ctypes.addressof(MAY_START_EARLY), 1) if metadata.launch_pdl else (None, 0)
     return LaunchConfig((programs, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared, None, *attributes)
 
@@ -179,14 +184,13 @@ def _primary_context(index: int) -> c_void_p:
 
 
 @functools.cache
-def _parameter_sizes(function: int) -> list[int]:
-    sizes: list[int] = []
-    offset, size = c_size_t(), c_size_t()
-    while not _driver().cuFuncGetParamInfo(
-        c_void_p(function), c_size_t(len(sizes)), byref(offset), byref(size)
-    ):
-        sizes.append(size.value)
-    return sizes
+def _takes(function: int, sizes: tuple[int, ...]) -> bool:
+    """Whether its first parameters have these sizes. To ask for one more would be an error in a sanitizer."""
+    offset, size, describe = c_size_t(), c_size_t(), _driver().cuFuncGetParamInfo
+    return all(
+        describe(c_void_p(function), c_size_t(n), byref(offset), byref(size)) == 0 and size.value == expected
+        for n, expected in enumerate(sizes)
+    )
 
 
 def _check(status: int) -> None:
