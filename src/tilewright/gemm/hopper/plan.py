@@ -50,16 +50,26 @@ def plan(problem: Problem, device: Device) -> HopperPlan:
 
 
 def choose_tile(problem: Problem, device: Device) -> tuple[Tile, int]:
-    """The tile, and the parts that K is split into."""
-    narrow = element_bytes(problem.weight)
+    """The tile, and the parts that K is split into. Splitting costs a kernel, so it comes last."""
+    size = element_bytes(problem.weight)
     rows = min(max(1 << (problem.m - 1).bit_length(), 16), 256)
-    if rows <= 64:
-        depth = 256 if narrow < 1 and rows < 64 else 128
-        tile = Tile(rows, 64, depth, depth // 2, warpgroups=1, resident=3 if narrow < 2 else 2)
+
+    def count(tile: Tile) -> int:
+        return cdiv(problem.m, tile.rows) * cdiv(problem.n, tile.channels)
+
+    if rows <= 32:
+        # Four-bit codes take three instructions each to upcast, which needs several CTAs' warps.
+        tile = Tile(rows, 64, 256, 128, warpgroups=1, resident=3 if size < 1 else 2 if size < 2 else 1)
+        wanted = device.multiprocessors * (tile.resident if size < 1 else 1)
+    elif rows == 64:
+        tile = Tile(rows, 128, 128, 64, warpgroups=2, resident=2 if size < 1 else 1)
+        wanted = device.multiprocessors * tile.resident
     else:
-        tile = Tile(rows, 128, 128 if narrow < 1 else 64, 64 if narrow < 1 else 32, warpgroups=2, resident=1)
-    tiles = cdiv(problem.m, tile.rows) * cdiv(problem.n, tile.channels)
-    return tile, max(min(device.multiprocessors * tile.resident // tiles, problem.k // 512), 1)
+        depth, wanted = 128 if size < 1 else 64, device.multiprocessors
+        tile = Tile(rows, 128, depth, depth // 2, warpgroups=2, resident=1)
+        if 2 * count(tile) <= wanted:
+            tile = tile._replace(rows=128)
+    return tile, max(min(wanted // count(tile), problem.k // 512), 1)
 
 
 def plan_with(problem: Problem, device: Device, tile: Tile, splits: int) -> HopperPlan:
