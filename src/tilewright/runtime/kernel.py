@@ -54,7 +54,7 @@ class TensorMap:
 class Kernel:
     """A Triton or Gluon function and its compiler options."""
 
-    def __init__(self, function: JITFunction, **options: int) -> None:
+    def __init__(self, function: JITFunction, **options: int | None) -> None:
         self.function = function
         self.options = {"enable_fp_fusion": True, **options}
 

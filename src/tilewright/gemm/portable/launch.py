@@ -12,5 +12,6 @@ def list_launches(call: Call, plan: PortablePlan) -> list[Launch]:
     problem, operand = call.problem, plan.operand_dtype and element_type(plan.operand_dtype)
     constants = map(tl.constexpr, (plan.rows, plan.channels, plan.depth, operand))
     args = (source(problem.x), source(problem.weight), call.work(plan.depth), call.ending(), *constants)
+    # Without a stated cap, ptxas spills int4's loop on sm_86.
     kernel = Kernel(linear_portable, num_warps=plan.warps, num_stages=plan.stages, maxnreg=255)
     return [Launch(kernel, plan.schedule.pieces, args), *call.reduction(overlap=False)]

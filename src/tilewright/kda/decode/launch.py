@@ -15,4 +15,4 @@ def list_launches(call: Call, plan: DecodePlan) -> list[Launch]:
     programs = (problem.sequences + clearers) * problem.value_heads * cdiv(problem.value_dim, plan.value_tile)
     tiles = tl.constexpr(plan.key_tile), tl.constexpr(plan.value_tile)
     args = (call.tokens(), call.strided("v"), call.outputs.out, call.states(None), call.sequences(), *tiles)
-    return [Launch(Kernel(kda_decode, num_warps=plan.warps, num_stages=1), programs, args)]
+    return [Launch(Kernel(kda_decode, num_warps=1, num_stages=1, maxnreg=plan.registers), programs, args)]

@@ -220,7 +220,7 @@ def step(
 def as_left(accumulator: gl.tensor, PRODUCT: gl.constexpr) -> gl.tensor:
     """An accumulator as wgmma's left operand. The layouts agree, so nothing moves between threads.
 
-    `.to` converts singly, and ptxas pairs those up only sometimes: where it does not, the scan is 15% slower.
+    `.to` converts singly. ptxas pairs those up only sometimes, and otherwise the scan is a tenth slower.
     """
     pairs = gl.inline_asm_elementwise(
         "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [accumulator], gl.bfloat16, True, 2

@@ -76,7 +76,7 @@ class Cells(NamedTuple):
 
 
 @triton.jit
-def open_state(states: States, piece: Piece, cells: Cells, STREAM: tl.constexpr = False) -> tl.tensor:
+def open_state(states: States, piece: Piece, cells: Cells) -> tl.tensor:
     """The state before a sequence's first token."""
     exists = within(states, cells)
     if states.initial is None:
@@ -84,8 +84,7 @@ def open_state(states: States, piece: Piece, cells: Cells, STREAM: tl.constexpr 
     else:
         if states.has_initial is not None:
             exists &= tl.load(states.has_initial + piece.sequence) != 0
-        source = pointers(states.initial, piece.home, cells)
-        return tl.load(source, exists, 0.0, eviction_policy="evict_first" if STREAM else "").to(tl.float32)
+        return tl.load(pointers(states.initial, piece.home, cells), exists, 0.0).to(tl.float32)
 
 
 @triton.jit
