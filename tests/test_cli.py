@@ -31,7 +31,8 @@ def test_info_says_why_a_backend_is_unavailable(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert torch.__version__ in printed
-    assert re.search(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)
+    assert len(re.findall(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)) == 2
+    assert printed.count("chosen") == 2
 
 
 def test_bench_writes_a_table_json_and_a_chart_and_overwrites_nothing(tmp_path, capsys, short_shapes):

@@ -3,7 +3,9 @@
 import argparse
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -13,10 +15,12 @@ from tilewright.bench.environment import versions
 from tilewright.bench.kda import TOLERANCE, run_benchmark
 from tilewright.bench.results import OURS
 from tilewright.bench.workloads import GATES, SHAPES, Workload, errors, make_workload
+from tilewright.gemm import dispatch as gemm
 from tilewright.kda.dispatch import PREFILL_BACKENDS, choose_plan, describe
 from tilewright.kda.problem import Inputs, Options, Problem
 from tilewright.kda.reference import log_decay
-from tilewright.runtime.device import default_device, describe_device
+from tilewright.quant import quantize
+from tilewright.runtime.device import Device, default_device, describe_device
 
 
 class UsageError(Exception):
@@ -84,14 +88,21 @@ def info(args: argparse.Namespace) -> int:
         print(f"{name:12}{version}")
     device = describe_device(default_device())
     print(f"{'device':12}{device.name} ({device.arch})")
-    print("\nKDA backends, for bf16 with K = V = 128:")
     workload = make_workload(1, [1], "softplus", default_device())
-    chosen = _chosen_backend(workload, "auto")
-    for name, backend in PREFILL_BACKENDS.items():
-        reason = backend.decline(_problem(workload), device)
+    _print_backends("KDA backends, for bf16 with K = V = 128", PREFILL_BACKENDS, _problem(workload), device)
+    x = workload.q[0, 0]
+    product = gemm.describe(x, quantize(x, "mxfp4"))[1]
+    _print_backends("Linear backends, for bf16 and MXFP4", gemm.KERNEL_BACKENDS, product, device)
+    return 0
+
+
+def _print_backends(title: str, backends: Mapping[str, ModuleType], problem: object, device: Device) -> None:
+    reasons = {name: backend.decline(problem, device) for name, backend in backends.items()} | {"torch": None}
+    chosen = "torch" if device.interpreted else next(name for name, why in reasons.items() if why is None)
+    print(f"\n{title}:")
+    for name, reason in reasons.items():
         status = f"unavailable: {reason}" if reason else "chosen" if name == chosen else "available"
         print(f"  {name:10}{status}")
-    return 0
 
 
 def bench_kda(args: argparse.Namespace) -> int:

@@ -19,14 +19,12 @@ from tilewright.bench.comparisons import Comparison, WrongResult, comparison_tab
 from tilewright.bench.environment import versions
 from tilewright.bench.results import markdown_table
 from tilewright.epilogues import ops
-from tilewright.epilogues.api import NO_EPILOGUE, epilogue
+from tilewright.epilogues.api import epilogue
 from tilewright.gemm.api import linear
-from tilewright.gemm.check import check
-from tilewright.gemm.dispatch import choose_plan
-from tilewright.gemm.problem import PLAIN, Options
+from tilewright.gemm.dispatch import choose_plan, describe
 from tilewright.quant import QuantizedTensor, quantize
 from tilewright.runtime.device import describe_device
-from tilewright.runtime.tensors import cdiv, spec_of
+from tilewright.runtime.tensors import cdiv
 from tilewright.tiling import default_order
 
 K = 8192
@@ -165,9 +163,7 @@ def order_rivals(x: Tensor, weight: QuantizedTensor) -> list[Callable[[], Tensor
     """One product as it is planned, and with its tiles in the default order."""
     from tilewright.gemm.launch import make_runner
 
-    tensors = (x, None, weight.codes, weight.scales, None)
-    options = Options(PLAIN, weight.format, NO_EPILOGUE.graph, (), None)
-    problem = check([None if t is None else spec_of(t) for t in tensors], options)
+    tensors, problem = describe(x, weight)
     plan: Any = choose_plan(problem, describe_device(x.device), "auto")[1]
     unordered = replace(plan.schedule, order=default_order(plan.schedule.m_tiles, plan.schedule.n_tiles))
     runners = (make_runner(problem, p, len(tensors)) for p in (plan, replace(plan, schedule=unordered)))

@@ -7,14 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright.epilogues.api import NO_EPILOGUE
 from tilewright.gemm import reference
 from tilewright.gemm.check import check
 from tilewright.gemm.hopper import plan as hopper
 from tilewright.gemm.portable import plan as portable
-from tilewright.gemm.problem import Options, Problem
+from tilewright.gemm.problem import PLAIN, Options, Problem
+from tilewright.quant import QuantizedTensor
 from tilewright.runtime.backends import announce, choose_backend, logger
 from tilewright.runtime.cache import SpecCache
 from tilewright.runtime.device import Device, describe_device
+from tilewright.runtime.tensors import spec_of
 
 KERNEL_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": portable}
 """Fastest first. Each module has `decline` and `plan`. The last resort, "torch", takes every call."""
@@ -40,6 +43,13 @@ def _find_runner(specs: Sequence[Any], options: Options, backend: str) -> Runner
 
 
 find_runner = SpecCache(_find_runner, telling=(0, 2))
+
+
+def describe(x: Tensor, weight: QuantizedTensor) -> tuple[tuple[Any, ...], Problem]:
+    """The tensors and the problem of a bare product, for tools that look at its plan."""
+    tensors = (x, None, weight.codes, weight.scales, None)
+    specs = [None if tensor is None else spec_of(tensor) for tensor in tensors]
+    return tensors, check(specs, Options(PLAIN, weight.format, NO_EPILOGUE.graph, (), None))
 
 
 def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Plan | None]:
