@@ -23,6 +23,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_configure():
+    """Triton's interpreter gives a comparison its operands' type. From 3.9 on it then refuses such a mask."""
+    if HAS_GPU or not KERNELS:
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed_binary_op(self, *args):
+        result = binary_op(self, *args)
+        result.dtype = tl.int1 if result.data.dtype == bool else result.dtype
+        return result
+
+    InterpreterBuilder.binary_op = typed_binary_op
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
