@@ -5,6 +5,8 @@ Without a GPU that is the PyTorch form, and the portable kernels in Triton's int
 
 import importlib.util
 import os
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -76,3 +78,15 @@ def scratch_budget(monkeypatch):
 
     yield set_budget
     dispatch.find_route.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def entry_point(tmp_path_factory):
+    """A folder for `sys.path` with pyproject.toml's plugins, as installing Tilewright would write them."""
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    groups = (f"[{group}]\ntilewright = {x['tilewright']}\n" for group, x in project["entry-points"].items())
+    metadata = tmp_path_factory.mktemp("site") / "tilewright-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: tilewright\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("".join(groups))
+    return metadata.parent

@@ -11,8 +11,6 @@ import logging
 import os
 import subprocess
 import sys
-import tomllib
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import Mock
 
@@ -54,18 +52,6 @@ VISION_OPERATORS = "torchvision._meta_registrations"
 
 def srt(name):
     return importlib.import_module(f"sglang.srt.{name}")
-
-
-@pytest.fixture(scope="module")
-def entry_point(tmp_path_factory):
-    """A folder for `sys.path` with pyproject.toml's entry point, as installing Tilewright would write it."""
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    target = project["entry-points"]["sglang.srt.plugins"]["tilewright"]
-    metadata = tmp_path_factory.mktemp("site") / "tilewright-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: tilewright\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(f"[sglang.srt.plugins]\ntilewright = {target}\n")
-    return metadata.parent
 
 
 def adapt_to_interpreter(patch):

@@ -14,8 +14,6 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -48,18 +46,6 @@ MODULES = {
 HIDDEN, HEADS, DIM = 32, 2, 32
 SLOTS, PAGE_BYTES = 8, 1 << 18
 PREFIX = "model.layers.0.self_attn"
-
-
-@pytest.fixture(scope="module")
-def entry_point(tmp_path_factory):
-    """A folder for `sys.path` with pyproject.toml's entry point, as installing Tilewright would write it."""
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    target = project["entry-points"]["vllm.general_plugins"]["tilewright"]
-    metadata = tmp_path_factory.mktemp("site") / "tilewright-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: tilewright\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(f"[vllm.general_plugins]\ntilewright = {target}\n")
-    return metadata.parent
 
 
 def gather_states(pool, slots, resumes):

@@ -17,7 +17,7 @@ from tilewright.quant import QuantizedTensor
 from tilewright.runtime.backends import announce, choose_backend, logger
 from tilewright.runtime.cache import SpecCache
 from tilewright.runtime.device import Device, describe_device
-from tilewright.runtime.tensors import spec_of
+from tilewright.runtime.tensors import specs_of
 
 KERNEL_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": portable}
 """Fastest first. Each module has `decline` and `plan`. The last resort, "torch", takes every call."""
@@ -48,16 +48,13 @@ find_runner = SpecCache(_find_runner, telling=(0, 2))
 def describe(x: Tensor, weight: QuantizedTensor) -> tuple[tuple[Any, ...], Problem]:
     """The tensors and the problem of a bare product, for tools that look at its plan."""
     tensors = (x, None, weight.codes, weight.scales, None)
-    specs = [None if tensor is None else spec_of(tensor) for tensor in tensors]
-    return tensors, check(specs, Options(PLAIN, weight.format, NO_EPILOGUE.graph, (), None))
+    return tensors, check(specs_of(tensors), Options(PLAIN, weight.format, NO_EPILOGUE.graph, (), None))
 
 
 def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Plan | None]:
     """There is no plan where PyTorch does the work, as it also does for an empty product."""
-    if backend == "auto" and device.interpreted:
-        backend = "torch"  # the interpreter is for tests, and far slower
     objections = {name: functools.partial(x.decline, problem, device) for name, x in KERNEL_BACKENDS.items()}
-    name = choose_backend("linear", backend, {**objections, "torch": lambda: None})
+    name = choose_backend("linear", backend, device, {**objections, "torch": lambda: None})
     if name == "torch" or 0 in (problem.m, problem.n, problem.k):
         return name, None
     return name, KERNEL_BACKENDS[name].plan(problem, device)

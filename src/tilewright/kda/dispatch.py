@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from tilewright.kda.pytorch import plan as pytorch
 from tilewright.runtime.backends import announce, choose_backend, logger
 from tilewright.runtime.cache import SpecCache
 from tilewright.runtime.device import Device, describe_device
-from tilewright.runtime.tensors import Allocator, TensorSpec, allocator, spec_of
+from tilewright.runtime.tensors import Allocator, TensorSpec, allocator, specs_of
 
 PREFILL_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": portable, "torch": pytorch}
 """Fastest first. Each module has `decline` and `plan`."""
@@ -57,10 +56,8 @@ def run(inputs: Inputs[torch.Tensor], options: Options, backend: str, history_en
     if route.new_final_state:
         final_state = route.new_final_state(v if initial is None else initial)
     if options.history_spacing:
-        history, first_entries = (
-            new_history(route.problem, v),
-            _first_entries(route.problem, inputs.cu_seqlens),
-        )
+        history = new_history(route.problem, v)
+        first_entries = _first_entries(route.problem, inputs.cu_seqlens)
     route.run(inputs, Outputs(out, final_state, history, first_entries))
     return out if given is None or given is out else given.copy_(out), final_state, history
 
@@ -96,18 +93,15 @@ def _route(problem: Problem, plan: Plan) -> Route:
 
 
 def describe(tensors: Iterable[torch.Tensor | None], options: Options, history_entries: int = 0) -> Problem:
-    specs: Any = Inputs._make(None if x is None else spec_of(x) for x in tensors)
-    return check(specs, options, history_entries)
+    return check(Inputs._make(specs_of(tensors)), options, history_entries)
 
 
 def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Plan]:
     backends = DECODE_BACKENDS if problem.recurrent else PREFILL_BACKENDS
-    if backend == "auto" and device.interpreted:
-        backend = "torch"  # the interpreter is for tests, and far slower
     objections = {
         name: functools.partial(module.decline, problem, device) for name, module in backends.items()
     }
-    name = choose_backend(problem.name, backend, objections)
+    name = choose_backend(problem.name, backend, device, objections)
     if problem.tokens == 0 and name != "torch":  # only states move, and TMA needs rows
         return name, decode.plan(problem, device)
     return name, backends[name].plan(problem, device)

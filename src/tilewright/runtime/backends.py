@@ -4,6 +4,8 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 
+from tilewright.runtime.device import Device
+
 logger = logging.getLogger("tilewright")
 
 
@@ -13,10 +15,14 @@ def announce(message: str) -> None:
     logger.info("%s", message)
 
 
-def choose_backend(op: str, requested: str, objections: Mapping[str, Callable[[], str | None]]) -> str:
+def choose_backend(
+    op: str, requested: str, device: Device, objections: Mapping[str, Callable[[], str | None]]
+) -> str:
     """The backend that the user named, or for "auto" the first in `objections` that has none."""
     if requested != "auto" and requested not in objections:
         raise ValueError(f"backend must be one of {['auto', *objections]}, got {requested!r}")
+    if requested == "auto" and device.interpreted:
+        requested = "torch"  # the interpreter is for tests, and far slower
     reasons = []
     for name in objections if requested == "auto" else [requested]:
         reason = objections[name]()

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from tilewright.runtime.tensors import VECTOR_BYTES, spec_of
+from tilewright.runtime.tensors import VECTOR_BYTES, specs_of
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class SpecCache(Generic[T]):
         if entry is not None and entry.guard.check(*present):
             return entry.value
 
-        entry = self._by_specs(tuple(None if x is None else spec_of(x) for x in tensors), *rest)
+        entry = self._by_specs(specs_of(tensors), *rest)
         if _Guard is not None and len(set(map(id, present))) == len(present):  # it rejects repeated tensors
             if entry.guard is None or not entry.guard.check(*present):
                 sizes, strides = [list(x.shape) for x in present], [list(x.stride()) for x in present]

@@ -1,9 +1,9 @@
 """Everything about a tensor but its contents: hashable, so that checks and plans can be cached."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -55,6 +55,11 @@ class Buffer:
 
 def spec_of(x: torch.Tensor) -> TensorSpec:
     return TensorSpec(x.shape, x.stride(), x.dtype, x.device, aligned=x.data_ptr() % VECTOR_BYTES == 0)
+
+
+def specs_of(tensors: Iterable[torch.Tensor | None]) -> tuple[Any, ...]:
+    """None stays None."""
+    return tuple(None if x is None else spec_of(x) for x in tensors)
 
 
 def allocator(shape: tuple[int, ...], dtype: torch.dtype, like: TensorSpec | None) -> Allocator:

@@ -45,10 +45,6 @@ def decline(problem: Problem, device: Device) -> str | None:
     return reason
 
 
-def plan(problem: Problem, device: Device) -> HopperPlan:
-    return plan_with(problem, device, *choose_tile(problem, device))
-
-
 def choose_tile(problem: Problem, device: Device) -> tuple[Tile, int]:
     """The tile, and the parts that K is split into. Splitting costs a kernel, so it comes last."""
     size = element_bytes(problem.weight)
@@ -72,7 +68,8 @@ def choose_tile(problem: Problem, device: Device) -> tuple[Tile, int]:
     return tile, max(min(wanted // count(tile), problem.k // 512), 1)
 
 
-def plan_with(problem: Problem, device: Device, tile: Tile, splits: int) -> HopperPlan:
+def plan(problem: Problem, device: Device) -> HopperPlan:
+    tile, splits = choose_tile(problem, device)
     schedule = make_schedule(problem, device, tile[:3], splits, tile.resident, x_bytes=2)
     stage_bytes = int(tile.depth * (2 * tile.rows + element_bytes(problem.weight) * tile.channels))
     # The epilogue transposes 4 KiB for each warpgroup, and the driver and the barriers take up to 2 KiB.
