@@ -11,9 +11,15 @@ import tilewright as tw
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("m", [1, 30, 64, 100, 300])
+@pytest.mark.parametrize("m", [1, 12, 30, 64, 100, 300])
 def test_every_format_is_right_at_every_tile_size(backend, format, m):
     x, weight, bias = normal(m, 384), make_weight(136, 384, format), normal(136)
+    assert_close(linear(x, weight, bias, backend=backend), product(x, weight) + bias)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "int8"])
+def test_pieces_that_run_on_from_one_tile_to_the_next_add_up(backend, format):
+    x, weight, bias = normal(3, 1664), make_weight(200, 1664, format), normal(200)
     assert_close(linear(x, weight, bias, backend=backend), product(x, weight) + bias)
 
 
@@ -114,7 +120,9 @@ def every_byte(scale):
     return tw.from_mxfp4(codes, torch.full((8, 8), scale, dtype=torch.uint8, device=DEVICE))
 
 
-@pytest.mark.parametrize(("scale", "size"), [(127, 1.0), (0, 2.0**100), (1, 2.0**100), (252, 2.0**-100)])
+@pytest.mark.parametrize(
+    ("scale", "size"), [(127, 1.0), (128, 1.0), (129, 1.0), (0, 2.0**100), (1, 2.0**100), (252, 2.0**-100)]
+)
 def test_every_code_is_exact_at_the_ends_of_the_scales_range(backend, scale, size):
     x, weight = torch.eye(256, dtype=torch.bfloat16, device=DEVICE) * size, every_byte(scale)
     out = tw.linear(x, weight, backend=backend, out_dtype=torch.float32)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("m", [7, 50, 200, 2500])
+@pytest.mark.parametrize("m", [7, 13, 30, 50, 100, 200, 2500])
 def test_a_model_sized_product_is_right_and_repeats_bit_for_bit(kernels, format, m):
     x, weight, bias = normal(m, 4096), make_weight(4104, 4096, format), normal(4104)
     first = tw.linear(x, weight, bias, backend=kernels)
@@ -82,7 +82,8 @@ def test_a_new_length_in_a_warm_tile_size_compiles_nothing(kernels):
     from tilewright.runtime import kernel
 
     weight = make_weight(1024, 4096, "mxfp4")
-    tw.linear(normal(2, 4096), weight, backend=kernels)
+    for m in (2, 10):
+        tw.linear(normal(m, 4096), weight, backend=kernels)
     compiled = len(kernel._binaries)
     for m in range(1, 17):
         tw.linear(normal(m, 4096), weight, backend=kernels)
@@ -101,4 +102,6 @@ def test_past_two_to_the_31_elements_the_end_is_right(kernels):
 
 @pytest.mark.large
 def test_memcheck_is_clean_on_ragged_shapes():
-    assert_memcheck_is_clean("linear_", ["any_shape", "a_tail", "several_outputs", "broadcast_as"])
+    assert_memcheck_is_clean(
+        "linear_", ["any_shape", "a_tail", "pieces_that", "several_outputs", "broadcast_as"]
+    )

@@ -54,9 +54,19 @@ def test_the_pieces_cover_the_product_and_the_ring_has_room_to_advance(format, m
     assert tile.depth >= 2 * tile.slice
 
 
+@pytest.mark.parametrize("n", [64, 2880, 8192, 28_672, 100_000])
+@pytest.mark.parametrize("k", [640, 2944, 8192])
+def test_scratch_has_room_for_the_tile_with_the_most_pieces(n, k):
+    schedule = choose_plan(problem(16, n, k, "mxfp4"), H100, "hopper")[1].schedule
+    units = [range(tile * schedule.splits, (tile + 1) * schedule.splits) for tile in range(schedule.n_tiles)]
+    most = max(len({unit // schedule.share for unit in tile}) for tile in units)
+    assert most <= schedule.parts <= most + 1
+    assert most == 1 or schedule.partial_bytes >= 4 * most * 16 * n
+
+
 def test_few_rows_split_k_and_many_do_not():
     few, many = (choose_plan(problem(m, 8192, 8192, "mxfp4"), H100, "auto")[1] for m in (16, 4096))
-    assert few.schedule.splits > many.schedule.splits == 1
+    assert few.schedule.parts > many.schedule.parts == 1
 
 
 def test_the_gfx950_plan_orders_tiles_for_eight_dies_of_32_units():

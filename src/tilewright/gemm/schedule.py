@@ -1,10 +1,12 @@
 """How a product is cut into work, for any backend.
 
-A piece of work is one tile of the output, over one of `splits` parts of K. With several parts, each writes
-its float32 sums to scratch, and another kernel adds them in a fixed order: results repeat bit for bit.
+A unit of work is one tile of the output, over one of `splits` stretches of K. A program takes `share` units
+at a time, and those of one tile make a piece. If tiles have several pieces, each writes its float32 sums to
+scratch, and another kernel adds them in a fixed order: results repeat bit for bit.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from tilewright.gemm.problem import PLAIN, Factor, Problem
 from tilewright.quant.formats import FORMATS
@@ -13,6 +15,8 @@ from tilewright.runtime.tensors import cdiv
 from tilewright.tiling import MI350, TileOrder, Topology, default_order, plan_order
 
 SCRATCH_ALIGNMENT = 1024
+SHORTEST_PIECE = 512
+"""Elements along K. A shorter piece would spend its time starting and storing."""
 
 
 @dataclass(frozen=True)
@@ -22,30 +26,41 @@ class Schedule:
     order: TileOrder
     splits: int
     turns: int
-    """Steps along K in each part; the last part may have fewer."""
+    """Steps along K in each unit; a tile's last unit may have fewer."""
+    share: int
+    """Above 1 only in a single row of tiles, where it gives every program the same work (stream-K)."""
+    steps: int
     partial_bytes: int
-    """The parts' sums, which start the scratch buffer."""
+    """The pieces' sums, which start the scratch buffer."""
 
     @property
-    def pieces(self) -> int:
-        return self.m_tiles * self.n_tiles * self.splits
+    def shares(self) -> int:
+        return cdiv(self.m_tiles * self.n_tiles * self.splits, self.share)
+
+    @property
+    def parts(self) -> int:
+        """The most pieces that a tile can have."""
+        return cdiv(self.splits + self.share - math.gcd(self.splits, self.share), self.share)
 
 
 def make_schedule(
-    problem: Problem, device: Device, tile: tuple[int, int, int], splits: int, resident: int, x_bytes: float
+    problem: Problem,
+    device: Device,
+    tile: tuple[int, int, int],
+    turns: int,
+    share: int,
+    resident: int,
+    x_bytes: float,
 ) -> Schedule:
     """`tile` is rows, channels and depth; `resident` programs share a multiprocessor; an x has `x_bytes`."""
     m_tiles, n_tiles, steps = map(cdiv, (problem.m, problem.n, problem.k), tile)
-    turns = cdiv(steps, splits)
-    splits = cdiv(steps, turns)
     order = default_order(m_tiles, n_tiles)
     if min(m_tiles, n_tiles) > 1:
         sizes = (int(problem.k * tile[0] * x_bytes), int(problem.k * tile[1] * element_bytes(problem.weight)))
         order = plan_order(m_tiles, n_tiles, *sizes, topology(device, resident))
-    partial_bytes = 0 if splits == 1 else 4 * splits * problem.m * problem.n
-    return Schedule(
-        m_tiles, n_tiles, order, splits, turns, cdiv(partial_bytes, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-    )
+    schedule = Schedule(m_tiles, n_tiles, order, cdiv(steps, turns), turns, share, steps, 0)
+    size = 0 if schedule.parts == 1 else 4 * schedule.parts * problem.m * problem.n
+    return replace(schedule, partial_bytes=cdiv(size, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT)
 
 
 def element_bytes(factor: Factor) -> float:

@@ -36,3 +36,9 @@ def allocate_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared
     for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), count=ARRIVALS)
     return barriers
+
+
+@gluon.constexpr_function
+def powers_of_two(first: int, end: int) -> list[int]:
+    """From `first` up to, and without, `end`: the bases of a linear layout."""
+    return [1 << bit for bit in range(first.bit_length() - 1, end.bit_length() - 1)]

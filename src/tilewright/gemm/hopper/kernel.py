@@ -1,21 +1,28 @@
 """The product: persistent CTAs, in which one warp loads with TMA and one or two warpgroups multiply.
 
 It computes the transpose, weights times activations, because only wgmma's left operand can come from
-registers. That also lets a tile have as few as 16 rows of the output.
+registers. That also lets a tile have as few as 8 rows of the output.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
-from tilewright.gemm.hopper.weights import fetch_scales, run_layout, upcast
+from tilewright.gemm.hopper.activations import permute_in_place
+from tilewright.gemm.hopper.scales import fetch_scales, prefetch_scales
+from tilewright.gemm.hopper.weights import run_layout, upcast
 from tilewright.gemm.stages.ending import Ending, finish_tile
 from tilewright.gemm.stages.factors import Source
-from tilewright.gemm.stages.work import Piece, Work, count_pieces, piece_at
+from tilewright.gemm.stages.work import Piece, Work, count_units, first_unit, piece_at
 from tilewright.runtime.gluon import allocate_barriers, barrier, tma_load
-from tilewright.runtime.overlap import await_previous
+from tilewright.runtime.overlap import admit_next, await_previous
 
 
 class Ring(NamedTuple):
@@ -26,6 +33,8 @@ class Ring(NamedTuple):
     """Plain elements, or codes as 16-bit halves of words."""
     loaded: gl.shared_memory_descriptor
     """Completes when TMA has filled the stage."""
+    ready: gl.shared_memory_descriptor
+    """Completes when x is in order too. If it arrives so, these are the barriers of `loaded`."""
     used: gl.shared_memory_descriptor
     """Completes when the product is done with it."""
 
@@ -45,22 +54,32 @@ def linear_hopper(
     ending: Ending,
     STAGES: gl.constexpr,
     SLICE: gl.constexpr,
+    PERMUTE: gl.constexpr,
 ) -> None:
     """A slice is the elements along K that one group of wgmmas takes. A stage holds at least two."""
-    ring = Ring(
-        allocate_stages(x_map, STAGES),
-        allocate_stages(weight_map, STAGES),
-        allocate_barriers(STAGES, 1),
-        allocate_barriers(STAGES, 1),
-    )
-    gl.warp_specialize(
-        [
-            (multiply, (ring, weight, work, ending, SLICE)),
-            (load_stages, (ring, x_map, weight_map, work, weight.FORMAT != "plain")),
-        ],
-        worker_num_warps=[1],
-        worker_num_regs=[40],
-    )
+    x, weights = allocate_stages(x_map, STAGES), allocate_stages(weight_map, STAGES)
+    loaded, used = allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 1)
+    if PERMUTE:
+        ring = Ring(x, weights, loaded, allocate_barriers(STAGES, 1), used)
+        gl.warp_specialize(
+            [
+                (multiply, (ring, weight, work, ending, SLICE)),
+                (load_stages, (ring, x_map, weight_map, weight, work)),
+                (permute_stages, (ring, weight, work, SLICE)),
+            ],
+            worker_num_warps=[1, 2],
+            worker_num_regs=[40, 40],
+        )
+    else:
+        ring = Ring(x, weights, loaded, loaded, used)
+        gl.warp_specialize(
+            [
+                (multiply, (ring, weight, work, ending, SLICE)),
+                (load_stages, (ring, x_map, weight_map, weight, work)),
+            ],
+            worker_num_warps=[1],
+            worker_num_regs=[40],
+        )
 
 
 @gluon.jit
@@ -76,45 +95,55 @@ def advance(ring: Ring, cursor: Cursor) -> Cursor:
 
 
 @gluon.jit
-def load_stages(ring: Ring, x_map: gl.tensor, weight_map: gl.tensor, work: Work, EARLY: gl.constexpr) -> None:
-    """With `EARLY`, the previous kernel is the one that readies x: weights need not wait for it."""
-    ahead = 0
-    if EARLY:
-        piece = piece_at(work, gl.program_id(0))
-        ahead = gl.minimum(piece.end - piece.first, ring.x.shape[0])
-        for stage in range(ahead):
-            load_weights(ring, weight_map, piece, piece.first + stage, stage)
-    await_previous(True)
-
+def load_stages(ring: Ring, x_map: gl.tensor, weight_map: gl.tensor, weight: Source, work: Work) -> None:
+    CHANNELS: gl.constexpr = ring.weights.shape[1]
+    DEPTH: gl.constexpr = ring.x.shape[2]
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # a new barrier counts as having completed phase 1
-    for index in range(gl.program_id(0), count_pieces(work), gl.num_programs(0)):
-        piece = piece_at(work, index)
+    unit = first_unit(work)
+    while unit < count_units(work):
+        piece = piece_at(work, unit)
+        unit = piece.following
+        if weight.scales is not None:  # a prefetch cannot go stale, so it need not wait
+            k, end_k = piece.first * DEPTH, piece.end * DEPTH
+            prefetch_scales(weight, piece.n_tile * CHANNELS, k, end_k, CHANNELS)
+        await_previous(True)
+        admit_next(True)
         for step in range(piece.first, piece.end):
+            x, weights = ring.x.index(cursor.stage), ring.weights.index(cursor.stage)
+            loaded = ring.loaded.index(cursor.stage)
             mbarrier.wait(ring.used.index(cursor.stage), cursor.phase)
-            if ahead > 0:
-                ahead -= 1
-            else:
-                load_weights(ring, weight_map, piece, step, cursor.stage)
-            corner = [piece.m_tile * ring.x.shape[1], step * ring.x.shape[2]]
-            tma_load(x_map, corner, ring.loaded.index(cursor.stage), ring.x.index(cursor.stage))
+            mbarrier.expect(loaded, 2 * (x.shape[0] * x.shape[1] + weights.shape[0] * weights.shape[1]))
+            tma_load(weight_map, [piece.n_tile * CHANNELS, step * weights.shape[1]], loaded, weights)
+            tma_load(x_map, [piece.m_tile * x.shape[0], step * DEPTH], loaded, x)
             cursor = advance(ring, cursor)
 
 
 @gluon.jit
-def load_weights(ring: Ring, weight_map: gl.tensor, piece: Piece, step: gl.tensor, stage: gl.tensor) -> None:
-    """The stage's barrier also expects its activations."""
-    x, weights, loaded = ring.x.index(stage), ring.weights.index(stage), ring.loaded.index(stage)
-    mbarrier.expect(loaded, 2 * (x.shape[0] * x.shape[1] + weights.shape[0] * weights.shape[1]))
-    tma_load(weight_map, [piece.n_tile * weights.shape[0], step * weights.shape[1]], loaded, weights)
+def permute_stages(ring: Ring, weight: Source, work: Work, SLICE: gl.constexpr) -> None:
+    cursor = Cursor(gl.to_tensor(0), gl.to_tensor(0))
+    unit = first_unit(work)
+    while unit < count_units(work):
+        piece = piece_at(work, unit)
+        unit = piece.following
+        for _ in range(piece.first, piece.end):
+            mbarrier.wait(ring.loaded.index(cursor.stage), cursor.phase)
+            permute_in_place(ring.x.index(cursor.stage), SLICE, weight.FORMAT)
+            fence_async_shared()
+            barrier()  # one thread arrives for both warps
+            mbarrier.arrive(ring.ready.index(cursor.stage))
+            cursor = advance(ring, cursor)
 
 
 @gluon.jit
 def multiply(ring: Ring, weight: Source, work: Work, ending: Ending, SLICE: gl.constexpr) -> None:
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(0))
-    for index in range(gl.program_id(0), count_pieces(work), gl.num_programs(0)):
-        piece = piece_at(work, index)
+    unit = first_unit(work)
+    while unit < count_units(work):
+        piece = piece_at(work, unit)
+        unit = piece.following
+        await_previous(True)
         acc, cursor = accumulate(ring, weight, piece, cursor, SLICE)
-        finish_strips(ending, acc, piece.split, piece.m_tile * acc.shape[1], piece.n_tile * acc.shape[0])
+        finish_strips(ending, acc, piece.part, piece.m_tile * acc.shape[1], piece.n_tile * acc.shape[0])
 
 
 @gluon.jit
@@ -132,7 +161,7 @@ def accumulate(
     for step in range(piece.first, piece.end):
         scales, upcoming = upcoming, stage_scales(ring, weight, piece, step + 1, SLICE)
         x, weights = ring.x.index(cursor.stage), ring.weights.index(cursor.stage)
-        mbarrier.wait(ring.loaded.index(cursor.stage), cursor.phase)
+        mbarrier.wait(ring.ready.index(cursor.stage), cursor.phase)
         for n in gl.static_range(SLICES):
             left = weights.slice(n * WIDTH, WIDTH, 1)
             if weight.FORMAT != "plain":
@@ -149,13 +178,13 @@ def accumulate(
 
 @gluon.jit
 def stage_scales(ring: Ring, weight: Source, piece: Piece, step: gl.tensor, SLICE: gl.constexpr) -> gl.tuple:
-    """One tensor for each slice. They are fetched a step ahead, since their rows are too narrow for TMA."""
+    """One tensor for each slice. They are fetched a step ahead."""
     CHANNELS: gl.constexpr = ring.weights.shape[1]
     DEPTH: gl.constexpr = ring.x.shape[2]
     RUNS: gl.constexpr = run_layout(CHANNELS, SLICE // 16, gl.num_warps())
     scales = ()
     for first in gl.static_range(0, DEPTH, SLICE):
-        if weight.FORMAT == "plain" or weight.FORMAT == "int8":
+        if weight.scales is None:
             scales = scales + (step,)  # a stand-in: Triton has no None in a tuple
         else:
             scales = scales + (fetch_scales(weight, piece.n_tile * CHANNELS, step * DEPTH + first, RUNS),)
@@ -172,19 +201,19 @@ def release_previous(ring: Ring, cursor: Cursor, pred: gl.tensor) -> None:
 
 @gluon.jit
 def finish_strips(
-    ending: Ending, acc: gl.tensor, split: gl.tensor, first_row: gl.tensor, first_channel: gl.tensor
+    ending: Ending, acc: gl.tensor, part: gl.tensor, first_row: gl.tensor, first_channel: gl.tensor
 ) -> None:
     """Transposes through shared memory, a vector for each thread at a time, so that accesses coalesce."""
     CHANNELS: gl.constexpr = acc.shape[0]
     ROWS: gl.constexpr = acc.shape[1]
     if 8 * 32 * gl.num_warps() < ROWS * CHANNELS:
         upper, lower = acc.reshape(CHANNELS, 2, ROWS // 2).permute(0, 2, 1).split()
-        finish_strips(ending, upper, split, first_row, first_channel)
-        finish_strips(ending, lower, split, first_row + ROWS // 2, first_channel)
+        finish_strips(ending, upper, part, first_row, first_channel)
+        finish_strips(ending, lower, part, first_row + ROWS // 2, first_channel)
     else:
         layout: gl.constexpr = gl.BlockedLayout(
             [1, 8], [256 // CHANNELS, CHANNELS // 8], [gl.num_warps(), 1], [1, 0]
         )
         row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
         channel = first_channel + gl.arange(0, CHANNELS, gl.SliceLayout(0, layout))[None, :]
-        finish_tile(ending, gl.convert_layout(acc.permute(1, 0), layout), split, row, channel)
+        finish_tile(ending, gl.convert_layout(acc.permute(1, 0), layout), part, row, channel)

@@ -19,11 +19,10 @@ STAGED_ROWS = 16
 
 def list_launches(call: Call, plan: HopperPlan) -> list[Launch]:
     problem, tile, launches = call.problem, plan.tile, []
-    narrow, work = element_bytes(problem.weight), call.work(tile.depth)
+    narrow, work = element_bytes(problem.weight), call.work()
     if plan.staged_bytes:
         staged = call.scratch(problem.product_dtype, offset=plan.schedule.partial_bytes)
-        pairs = 0 if problem.weight.format == PLAIN else int(2 / narrow)
-        constants = map(tl.constexpr, (STAGED_ROWS, tile.depth, tile.slice, pairs))
+        constants = map(tl.constexpr, (STAGED_ROWS, tile.depth, tile.slice, problem.weight.format))
         kernel = Kernel(linear_activations, num_warps=4, launch_pdl=True)
         args = (source(problem.x), staged, work.steps, *constants)
         launches.append(Launch(kernel, cdiv(problem.m, STAGED_ROWS) * work.steps, args))
@@ -34,12 +33,12 @@ def list_launches(call: Call, plan: HopperPlan) -> list[Launch]:
     halves = problem.product_dtype if problem.weight.format == PLAIN else torch.int16
     weight_map = _map_of(problem.weight.codes, halves, (tile.channels, int(tile.depth * narrow) // 2))
 
-    # The loader's warp is padded to a warpgroup, and hands its spare registers to the others.
+    # The other warps are padded to a warpgroup, and hand their spare registers to those that multiply.
     registers = min(512 // (tile.resident * (tile.warpgroups + 1)) // 8 * 8, 168)
     kernel = Kernel(linear_hopper, num_warps=4 * tile.warpgroups, maxnreg=registers, launch_pdl=True)
-    constants = map(tl.constexpr, (plan.stages, tile.slice))
+    constants = map(tl.constexpr, (plan.stages, tile.slice, plan.permutes))
     args = (x_map, weight_map, source(problem.weight), work, call.ending(), *constants)
-    return [*launches, Launch(kernel, plan.programs, args), *call.reduction(overlap=True)]
+    return [*launches, Launch(kernel, plan.programs, args), *call.reduction(tile.channels, overlap=True)]
 
 
 def _map_of(view: View, dtype: torch.dtype, box: tuple[int, int]) -> TensorMap:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.gemm.problem import PLAIN, Problem, View
-from tilewright.gemm.schedule import Schedule, element_bytes, make_schedule
+from tilewright.gemm.schedule import SHORTEST_PIECE, Schedule, element_bytes, make_schedule
 from tilewright.runtime.device import Device
 from tilewright.runtime.tensors import VECTOR_BYTES, cdiv
 
 SHARED_BYTES = 228 << 10
 """Of a multiprocessor."""
+FULL_ENOUGH = 0.8
+"""If whole tiles keep this much of the chip busy, splitting K gains less than it costs."""
 
 
 class Tile(NamedTuple):
@@ -32,6 +34,8 @@ class HopperPlan:
     schedule: Schedule
     staged_bytes: int
     """Of x's readied copy, which follows the partial sums in scratch; 0 if TMA reads x where it is."""
+    permutes: bool
+    """Whether the product itself puts x in order. For a few rows that is cheaper than one more kernel."""
 
     @property
     def scratch_bytes(self) -> int:
@@ -45,39 +49,47 @@ def decline(problem: Problem, device: Device) -> str | None:
     return reason
 
 
-def choose_tile(problem: Problem, device: Device) -> tuple[Tile, int]:
-    """The tile, and the parts that K is split into. Splitting costs a kernel, so it comes last."""
+def choose_tile(problem: Problem, device: Device) -> Tile:
+    """With few rows, upcasting four-bit codes is the bottleneck, and needs the warps of several CTAs."""
     size = element_bytes(problem.weight)
-    rows = min(max(1 << (problem.m - 1).bit_length(), 16), 256)
-
-    def count(tile: Tile) -> int:
-        return cdiv(problem.m, tile.rows) * cdiv(problem.n, tile.channels)
-
+    narrow, rows = size < 1, min(max(1 << (problem.m - 1).bit_length(), 8), 256)
+    if rows == 32 and narrow:
+        return Tile(rows, 128, 256, 128, warpgroups=1, resident=2)
     if rows <= 32:
-        # Four-bit codes take three instructions each to upcast, which needs several CTAs' warps.
-        tile = Tile(rows, 64, 256, 128, warpgroups=1, resident=3 if size < 1 else 2 if size < 2 else 1)
-        wanted = device.multiprocessors * (tile.resident if size < 1 else 1)
-    elif rows == 64:
-        tile = Tile(rows, 128, 128, 64, warpgroups=2, resident=2 if size < 1 else 1)
-        wanted = device.multiprocessors * tile.resident
-    else:
-        depth, wanted = 128 if size < 1 else 64, device.multiprocessors
-        tile = Tile(rows, 128, depth, depth // 2, warpgroups=2, resident=1)
-        if 2 * count(tile) <= wanted:
-            tile = tile._replace(rows=128)
-    return tile, max(min(wanted // count(tile), problem.k // 512), 1)
+        return Tile(rows, 64, 256, 128, warpgroups=1, resident=3 if narrow else 2 if size < 2 else 1)
+    if rows == 64:
+        return Tile(rows, 128, 128, 64, warpgroups=2, resident=2 if narrow else 1)
+    if 2 * cdiv(problem.m, rows) * cdiv(problem.n, 128) <= device.multiprocessors:
+        rows = 128
+    depth = 128 if narrow else 64
+    return Tile(rows, 128, depth, depth // 2, warpgroups=2, resident=1)
+
+
+def divide(problem: Problem, tile: Tile, slots: int) -> tuple[int, int]:
+    """A schedule's `turns` and `share`, for so many CTAs. Splitting K costs a kernel, so it comes last."""
+    m_tiles, n_tiles, steps = map(cdiv, (problem.m, problem.n, problem.k), tile[:3])
+    tiles, fewest = m_tiles * n_tiles, min(cdiv(SHORTEST_PIECE, tile.depth), steps)
+    if tiles >= FULL_ENOUGH * slots * cdiv(tiles, slots) or fewest == steps:
+        return steps, 1
+    if m_tiles == 1:
+        return 1, max(cdiv(tiles * steps, slots), fewest)
+    return max(cdiv(steps, max(slots // tiles, 1)), fewest), 1
 
 
 def plan(problem: Problem, device: Device) -> HopperPlan:
-    tile, splits = choose_tile(problem, device)
-    schedule = make_schedule(problem, device, tile[:3], splits, tile.resident, x_bytes=2)
+    tile = choose_tile(problem, device)
+    slots = device.multiprocessors * tile.resident
+    schedule = make_schedule(problem, device, tile[:3], *divide(problem, tile, slots), tile.resident, 2)
     stage_bytes = int(tile.depth * (2 * tile.rows + element_bytes(problem.weight) * tile.channels))
     # The epilogue transposes 4 KiB for each warpgroup, and the driver and the barriers take up to 2 KiB.
     spare_bytes = SHARED_BYTES // tile.resident - 4096 * tile.warpgroups - 2048
-    programs = min(schedule.pieces, device.multiprocessors * tile.resident)
-    in_place = problem.x.format == problem.weight.format == PLAIN and tma_can_read(problem.x.codes)
-    staged_bytes = 0 if in_place else 2 * problem.m * cdiv(problem.k, tile.depth) * tile.depth
-    return HopperPlan(tile, min(spare_bytes // stage_bytes, 8), programs, schedule, staged_bytes)
+
+    x, in_order = problem.x.codes, problem.weight.format == PLAIN
+    readable = x.spec.dtype == problem.product_dtype and tma_can_read(x)
+    permutes = readable and not in_order and tile.rows <= 16
+    staged_bytes = 0 if readable and (in_order or permutes) else 2 * problem.m * schedule.steps * tile.depth
+    stages = min(spare_bytes // stage_bytes, 3 if permutes else 8)  # with 5, one row takes 3 to 5% longer
+    return HopperPlan(tile, stages, min(schedule.shares, slots), schedule, staged_bytes, permutes)
 
 
 def tma_can_read(view: View) -> bool:

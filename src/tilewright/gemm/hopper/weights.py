@@ -7,20 +7,41 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.gemm.stages.factors import Source
-from tilewright.gemm.stages.matrices import pointers
+from tilewright.runtime.gluon import powers_of_two
 
 
-def _e2m1(pair: int) -> str:
-    """One product moves the magnitude to bit 6 and the sign to bit 15: a bf16 that is 2^126 too small.
+def _e2m1(words: int) -> list[str]:
+    """For all the words under one scale, whose byte `e` comes in both halves of a register.
 
-    Scale byte 255 arrives as infinity, which `0 * inf + inf` turns into NaN.
+    A sign at bit 15 and a magnitude at bit 6 make a bf16 that is 2^126 too small, so it is multiplied by
+    2^(e - 1). From e = 129 on, bf16 has no such number. Weights are hardly ever that large, so a warp skips
+    the second product, by 2^(e - 128), unless one of its threads needs it.
     """
-    mask, spread = (0x000F000F, 0x1040) if pair % 2 == 0 else (0x00F000F0, 0x104)
-    return (
-        f"shr.u32 t, $4, {pair // 2 * 8}; and.b32 t, t, {mask}; mul.lo.u32 t, t, {spread};"
-        "and.b32 t, t, 0x81C081C0; mov.b32 c, 0x7E807E80; mul.bf16x2 t, t, c;"
-        f"mov.b32 c, 0; fma.rn.bf16x2 c, $5, c, $5; mul.bf16x2 ${pair}, t, c;"
-    )
+    values, e = [f"v{n}" for n in range(4 * words)], f"${5 * words}"
+    lines = [
+        f".reg .b32 u, v<{len(values)}>; .reg .pred p;",
+        f"min.u32 c, {e}, 0x00800080; mad.lo.u32 c, c, 128, 0x3F003F00;",
+    ]
+    for n in range(words):
+        # One selection places the sign and the magnitude of an odd nibble, and those of its even
+        # neighbour 4 bits lower.
+        word, pairs = f"${4 * words + n}", values[n::words]
+        lines += [
+            f"shl.b32 t, {word}, 2; shl.b32 u, {word}, 8; lop3.b32 {pairs[1]}, t, u, 0x88008800, 0xD8;",
+            f"shr.u32 t, {word}, 6; lop3.b32 {pairs[3]}, t, {word}, 0x88008800, 0xD8;",
+            f"shl.b32 {pairs[0]}, {pairs[1]}, 4; shl.b32 {pairs[2]}, {pairs[3]}, 4;",
+            *(f"and.b32 {v}, {v}, 0x81C081C0; mul.bf16x2 {v}, {v}, c;" for v in pairs),
+        ]
+    return [
+        *lines,
+        f"setp.le.u32 p, {e}, 0x00800080; vote.sync.all.pred p, p, -1; @p bra.uni SCALED;",
+        f"max.u32 t, {e}, 0x00800080; shl.b32 t, t, 7;",
+        "mov.b32 c, 0; fma.rn.bf16x2 t, t, c, t;",  # byte 255 came as infinity, and this makes it NaN
+        "mov.b32 c, 0x3F003F00; mul.bf16x2 t, t, c;",
+        *(f"mul.bf16x2 {v}, {v}, t;" for v in values),
+        "SCALED:",
+        *(f"mov.b32 ${n}, {v};" for n, v in enumerate(values)),
+    ]
 
 
 def _int4(pair: int, two_part_scale: bool) -> str:
@@ -48,7 +69,7 @@ def _block(lines: list[str]) -> gl.constexpr:
     return gl.constexpr("{ .reg .b32 t, c;" + "".join(lines) + "}")
 
 
-MXFP4 = _block([_e2m1(pair) for pair in range(4)])
+MXFP4_2_WORDS, MXFP4_4_WORDS = (_block(_e2m1(words)) for words in (2, 4))
 INT4, INT4_TWO_PART = (_block([_int4(pair, two_part) for pair in range(4)]) for two_part in (False, True))
 INT8 = _block([_int8(pair) for pair in range(2)])
 
@@ -56,41 +77,11 @@ INT8 = _block([_int8(pair) for pair in range(2)])
 @gluon.constexpr_function
 def run_layout(channels: int, halves: int, warps: int) -> gl.DistributedLinearLayout:
     """[channels, 4 threads, halves of words]. Channels are spread as in wgmma's left operand."""
-
-    def bits(first: int, end: int) -> list[int]:
-        return [1 << bit for bit in range(first.bit_length() - 1, end.bit_length() - 1)]
-
-    registers = [[0, 0, n] for n in bits(1, halves)] + [[n, 0, 0] for n in (8, *bits(16 * warps, channels))]
+    registers = [[0, 0, n] for n in powers_of_two(1, halves)]
+    registers += [[n, 0, 0] for n in (8, *powers_of_two(16 * warps, channels))]
     lanes = [[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
-    across_warps = [[n, 0, 0] for n in bits(16, 16 * warps)]
+    across_warps = [[n, 0, 0] for n in powers_of_two(16, 16 * warps)]
     return gl.DistributedLinearLayout(registers, lanes, across_warps, [], [channels, 4, halves])
-
-
-@gluon.jit
-def fetch_scales(
-    weight: Source, first_channel: gl.tensor, first_k: gl.tensor, RUNS: gl.constexpr
-) -> gl.tensor:
-    """The bits of each thread's scale in the slice that starts at `first_k`, as [channels, 4].
-
-    Past the matrix, the nearest scale stands in; the activations are 0 there, or the sums unused.
-    """
-    GROUP: gl.constexpr = 32 if weight.FORMAT == "mxfp4" else 128
-    CODES: gl.constexpr = 16  # to a scale, in both formats
-    BITS: gl.constexpr = weight.scales.data.dtype.element_ty.primitive_bitwidth
-    layout: gl.constexpr = gl.SliceLayout(2, RUNS)
-    channel = first_channel + gl.arange(0, RUNS.shape[0], gl.SliceLayout(1, layout))[:, None]
-    k = first_k + 4 * RUNS.shape[2] * gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
-    last_group = (weight.vectors * weight.VECTOR).to(gl.int32) // CODES - 1
-    source = pointers(weight.scales, gl.minimum(channel, weight.rows - 1), gl.minimum(k // GROUP, last_group))
-    # The hint brings a row's later scales to L2 now, so that no turn waits for DRAM. Marked `.nc`, the
-    # load would sink to its use.
-    LOAD: gl.constexpr = load_instruction(BITS)
-    return gl.inline_asm_elementwise(LOAD, "=r,l", [source], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.constexpr_function
-def load_instruction(bits: int) -> str:
-    return f"ld.global.L2::256B.u{bits} $0, [$1];"
 
 
 @gluon.jit
@@ -111,8 +102,8 @@ def upcast(
         a, b = gl.inline_asm_elementwise(INT8, "=r,=r,r", [codes], [gl.bfloat16, gl.bfloat16], True, 2)
         pairs = gl.join(a, b)
     elif weight.FORMAT == "mxfp4":
-        scale = gl.maximum(scale_bits << 7, 1 << 6)  # byte 0 is the subnormal 2^-127
-        pairs = decode_nibbles(MXFP4, "=r,=r,=r,=r,r,r", [codes, scale.to(gl.int16)[:, :, None]])
+        CODE: gl.constexpr = MXFP4_2_WORDS if HALVES == 4 else MXFP4_4_WORDS
+        pairs = decode_nibbles(CODE, [codes, scale_bits[:, :, None] * 0x10001], HALVES // 2, 3)
     else:
         pairs = decode_int4(codes, scale_bits[:, :, None], weight.scales.data.dtype.element_ty)
     PAIRS: gl.constexpr = pairs.numel // codes.numel
@@ -123,19 +114,28 @@ def upcast(
 @gluon.jit
 def decode_int4(codes: gl.tensor, scale_bits: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
     if gl.bfloat16 == SCALE:
-        return decode_nibbles(INT4, "=r,=r,=r,=r,r,r", [codes, scale_bits.to(gl.int16)])
+        return decode_nibbles(INT4, [codes, scale_bits.to(gl.int16)], 1, 2)
     else:
         # The scale in two parts, so that the product is rounded only once.
         bits = scale_bits.to(gl.int32 if gl.float32 == SCALE else gl.int16)
         scale = bits.to(SCALE, bitcast=True).to(gl.float32)
         high = scale.to(gl.bfloat16)
         low = (scale - high.to(gl.float32)).to(gl.bfloat16)
-        return decode_nibbles(INT4_TWO_PART, "=r,=r,=r,=r,r,r,r", [codes, high, low])
+        return decode_nibbles(INT4_TWO_PART, [codes, high, low], 1, 3)
 
 
 @gluon.jit
-def decode_nibbles(CODE: gl.constexpr, CONSTRAINTS: gl.constexpr, operands: gl.tuple) -> gl.tensor:
+def decode_nibbles(
+    CODE: gl.constexpr, operands: gl.tuple, WORDS: gl.constexpr, INPUTS: gl.constexpr
+) -> gl.tensor:
+    """`CODE` decodes `WORDS` words at once. For each, the operands fill `INPUTS` registers."""
+    CONSTRAINTS: gl.constexpr = constraints(4 * WORDS, INPUTS * WORDS)
     a, b, c, d = gl.inline_asm_elementwise(
-        CODE, CONSTRAINTS, operands, [gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16], True, 2
+        CODE, CONSTRAINTS, operands, [gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16], True, 2 * WORDS
     )
     return gl.join(gl.join(a, c), gl.join(b, d))
+
+
+@gluon.constexpr_function
+def constraints(outputs: int, inputs: int) -> str:
+    return ",".join(["=r"] * outputs + ["r"] * inputs)

@@ -36,4 +36,4 @@ def linear_portable(
         else:
             a, b = load_tile(x, row, step, DEPTH), load_tile(weight, channel[:, None], step, DEPTH)
             acc = tl.dot(a.to(OPERAND), b.to(OPERAND).T, acc, input_precision="ieee")
-    finish_tile(ending, acc, piece.split, row, channel[None, :])
+    finish_tile(ending, acc, piece.part, row, channel[None, :])

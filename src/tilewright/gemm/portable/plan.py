@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from tilewright.gemm.problem import Problem
-from tilewright.gemm.schedule import Schedule, element_bytes, make_schedule
+from tilewright.gemm.schedule import SHORTEST_PIECE, Schedule, element_bytes, make_schedule
 from tilewright.runtime.device import Device
 from tilewright.runtime.tensors import cdiv
 
@@ -42,6 +42,7 @@ def plan(problem: Problem, device: Device) -> PortablePlan:
     else:
         tile, warps, resident = (16 if problem.m <= 16 else 64, 64, 128), 4, 4
     tiles = cdiv(problem.m, tile[0]) * cdiv(problem.n, tile[1])
-    splits = max(min(device.multiprocessors * resident // tiles, problem.k // 512), 1)
-    schedule = make_schedule(problem, device, tile, splits, resident, element_bytes(problem.x))
+    splits = max(min(device.multiprocessors * resident // tiles, problem.k // SHORTEST_PIECE), 1)
+    turns = cdiv(cdiv(problem.k, tile[2]), splits)
+    schedule = make_schedule(problem, device, tile, turns, 1, resident, element_bytes(problem.x))
     return PortablePlan(*tile, None if native else dtype, warps, 2 if device.is_amd else 3, schedule)

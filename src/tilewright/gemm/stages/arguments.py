@@ -35,22 +35,22 @@ class Call(NamedTuple):
     def scratch(self, dtype: torch.dtype, offset: int = 0) -> Buffer:
         return Buffer(self.inputs, dtype, offset=offset)
 
-    def work(self, depth: int) -> Work:
+    def work(self) -> Work:
         s = self.schedule
-        return Work(s.m_tiles, s.n_tiles, s.order, s.splits, s.turns, cdiv(self.problem.k, depth))
+        return Work(s.m_tiles, s.n_tiles, s.order, s.splits, s.turns, s.share, s.steps)
 
     def ending(self) -> Ending:
         """That of the product's kernel. If K is split, it only stores the sums."""
-        if self.schedule.splits == 1:
+        if self.schedule.parts == 1:
             return self._last_ending()
         return self._ending(IDENTITY, (), [self.scratch(torch.float32)])
 
-    def reduction(self, overlap: bool) -> list[Launch]:
-        """The launch that ends a split product, or none."""
-        if self.schedule.splits == 1:
+    def reduction(self, channels: int, overlap: bool) -> list[Launch]:
+        """The launch that ends a split product, or none. `channels` is the width of a tile."""
+        if self.schedule.parts == 1:
             return []
-        sums = (self.scratch(torch.float32), self.schedule.splits, self._last_ending())
-        args = (*sums, tl.constexpr(REDUCE_BLOCK), tl.constexpr(overlap))
+        sums = (self.scratch(torch.float32), self.work(), self.schedule.parts, self._last_ending())
+        args = (*sums, *map(tl.constexpr, (channels, REDUCE_BLOCK, overlap)))
         kernel = Kernel(linear_reduce, num_warps=4, **{"launch_pdl": True} if overlap else {})
         return [Launch(kernel, self.problem.m * cdiv(self.problem.n, REDUCE_BLOCK), args)]
 

@@ -7,14 +7,15 @@ import triton.language as tl
 
 from tilewright.epilogues.device import evaluate, output_of
 from tilewright.gemm.stages.matrices import Matrix, pointers
-from tilewright.runtime.overlap import await_previous
+from tilewright.gemm.stages.work import Work, count_parts
+from tilewright.runtime.overlap import admit_next, await_previous
 
 
 class Ending(NamedTuple):
     numbers: tuple[float, ...]
     operands: tuple[Matrix, ...]
     outputs: tuple[tl.tensor, ...]
-    """Each is [splits, M, N], contiguous."""
+    """Each is [parts, M, N], contiguous."""
     rows: int
     vectors: int
     """Of channels in a row."""
@@ -35,7 +36,7 @@ def place_of(places: Any, operand: int) -> int:
 
 
 @triton.jit
-def finish_tile(ending: Ending, acc: tl.tensor, split: tl.tensor, row: tl.tensor, column: tl.tensor) -> None:
+def finish_tile(ending: Ending, acc: tl.tensor, part: tl.tensor, row: tl.tensor, column: tl.tensor) -> None:
     """`row` is a column of indices, and `column` a row of them."""
     columns = ending.vectors * ending.VECTOR
     in_rows, in_columns = row < ending.rows, column < columns
@@ -48,7 +49,7 @@ def finish_tile(ending: Ending, acc: tl.tensor, split: tl.tensor, row: tl.tensor
                 load(ending.operands[place_of(ending.PLACES, n)], row, column, in_rows, in_columns),
             )
     values = evaluate(ending.GRAPH, values)
-    offset = (split * ending.rows + row) * columns + column
+    offset = (part * ending.rows + row) * columns + column
     for n in tl.static_range(len(ending.outputs)):
         tl.store(ending.outputs[n] + offset, values[output_of(ending.GRAPH, n)], in_rows & in_columns)
 
@@ -67,17 +68,26 @@ def load(
 
 @triton.jit
 def linear_reduce(
-    partials: tl.tensor, splits: tl.tensor, ending: Ending, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+    partials: tl.tensor,
+    work: Work,
+    most_parts: tl.tensor,
+    ending: Ending,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """Adds the parts of K in order, for some channels of one row."""
+    """Adds the pieces' sums in order, for some channels of one row."""
+    admit_next(OVERLAP)
     columns = ending.vectors * ending.VECTOR
     blocks = tl.cdiv(columns, BLOCK).to(tl.int32)
     row = tl.program_id(0) // blocks + tl.arange(0, 1)[:, None]
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    parts = tl.max_constancy(count_parts(work, column // CHANNELS), [1, CHANNELS])
     acc = tl.zeros([1, BLOCK], tl.float32)
     await_previous(OVERLAP)
-    for first in range(0, splits.to(tl.int32), 4):
-        for n in tl.static_range(4):  # so that the loads are in flight together
+    IN_FLIGHT: tl.constexpr = 6
+    for first in range(0, most_parts.to(tl.int32), IN_FLIGHT):
+        for n in tl.static_range(IN_FLIGHT):
             source = partials + ((first + n) * ending.rows + row) * columns + column
-            acc += tl.load(source, (column < columns) & (first + n < splits), 0.0)
+            acc += tl.load(source, (column < columns) & (first + n < parts), 0.0)
     finish_tile(ending, acc, 0, row, column)
