@@ -1,0 +1,121 @@
+"""`unmask` on one fp16 product, written in three ways."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewright.bench import timing
+from tilewright.bench.passes import Row
+from tilewright.bench.passes.checks import check_products
+from tilewright.compiler.masks.launch import Steps, unmask, unmask_in_steps
+
+ROWS, COLUMNS, DEPTH, GROUP = map(tl.constexpr, (128, 128, 64, 8))
+OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
+SQUARE, RAGGED = (4096, 4096, 4096), (4100, 4096, 4096)
+"""M, N and K."""
+STEPS = {
+    "stock": Steps(masks=False, alignment=False, force_pointers=True),
+    "alignment alone": Steps(masks=False, force_pointers=True),
+    "masks alone": Steps(alignment=False, force_pointers=True),
+    "unmask": Steps(force_pointers=True),
+}
+
+
+@triton.jit
+def tile_corner(M: int, N: int) -> tuple[tl.tensor, tl.tensor]:
+    """The usual grouped order. The last group can be short."""
+    per_group = GROUP * tl.cdiv(N, COLUMNS)
+    first, within = tl.program_id(0) // per_group * GROUP, tl.program_id(0) % per_group
+    height = min(tl.cdiv(M, ROWS) - first, GROUP)
+    return (first + within % height) * ROWS, within // height * COLUMNS
+
+
+@triton.jit
+def product_on_host_descriptors(
+    a: tl.tensor_descriptor, b: tl.tensor_descriptor, c: tl.tensor_descriptor, M: int, N: int, K: int
+) -> None:
+    row, column = tile_corner(M, N)
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for k in range(0, K, DEPTH):
+        left = a.load([row, k])
+        right = b.load([k, column])
+        acc = tl.dot(left, right, acc)
+    c.store([row, column], acc.to(tl.float16))
+
+
+@triton.jit
+def product_on_kernel_descriptors(a: tl.tensor, b: tl.tensor, c: tl.tensor, M: int, N: int, K: int) -> None:
+    a = tl.make_tensor_descriptor(a, [M, K], [K, 1], [ROWS, DEPTH])
+    b = tl.make_tensor_descriptor(b, [K, N], [N, 1], [DEPTH, COLUMNS])
+    c = tl.make_tensor_descriptor(c, [M, N], [N, 1], [ROWS, COLUMNS])
+    product_on_host_descriptors(a, b, c, M, N, K)
+
+
+@triton.jit
+def product_on_pointers(a: tl.tensor, b: tl.tensor, c: tl.tensor, M: int, N: int, K: int) -> None:
+    row, column = tile_corner(M, N)
+    m, n = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+    k = tl.arange(0, DEPTH)
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for _ in range(tl.cdiv(K, DEPTH)):
+        left = tl.load(a + m * K + k[None, :], (m < M) & (k[None, :] < K), other=0)
+        right = tl.load(b + k[:, None] * N + n, (k[:, None] < K) & (n < N), other=0)
+        acc = tl.dot(left, right, acc)
+        k += DEPTH
+    tl.store(c + m * N + n, acc.to(tl.float16), (m < M) & (n < N))
+
+
+def bind(kernel: Any, a: Tensor, b: Tensor, c: Tensor) -> Callable[[], Any]:
+    """The launch of one of the kernels above, with or without the pass, that sets `c` to `a @ b`."""
+    (m, k), n = a.shape, b.shape[1]
+    matrices: Any = (a, b, c)
+    if kernel.fn is product_on_host_descriptors.fn:
+        blocks = ([x.value, y.value] for x, y in ((ROWS, DEPTH), (DEPTH, COLUMNS), (ROWS, COLUMNS)))
+        matrices = map(TensorDescriptor.from_tensor, matrices, blocks)
+    grid = (triton.cdiv(m, ROWS.value) * triton.cdiv(n, COLUMNS.value),)
+    return partial(kernel[grid], *matrices, m, n, k, **OPTIONS)
+
+
+def device_times(device: torch.device) -> Iterator[Row]:
+    """Descriptors are lowered to pointers, as on a GPU without TMA."""
+    for name, kernel, shape, columns in (
+        ("host descriptors", product_on_host_descriptors, SQUARE, list(STEPS)),
+        ("host descriptors", product_on_host_descriptors, RAGGED, ["stock", "alignment alone", "unmask"]),
+        ("descriptors made in the kernel", product_on_kernel_descriptors, SQUARE, ["stock", "unmask"]),
+        ("masked tl.load", product_on_pointers, SQUARE, ["stock", "unmask"]),
+    ):
+        calls = _checked([unmask_in_steps(kernel, STEPS[column]) for column in columns], shape, device)
+        times = timing.graph_us([[call] for call in calls], repeats=11)
+        yield {
+            "kernel": name,
+            "M x N x K": " x ".join(map(str, shape)),
+            **dict(zip(columns, times, strict=True)),
+        }
+
+
+def host_times(device: torch.device) -> Iterator[Row]:
+    for name, kernel in (
+        ("host descriptors", product_on_host_descriptors),
+        ("masked tl.load", product_on_pointers),
+    ):
+        stock, ours = map(timing.host_us, _checked([kernel, unmask(kernel)], (256, 256, 256), device))
+        yield {"kernel": name, "stock": stock, "unmask": ours, "added": ours - stock}
+
+
+def _checked(
+    kernels: list[Any], shape: tuple[int, int, int], device: torch.device
+) -> list[Callable[[], Any]]:
+    m, n, k = shape
+    a, b = (torch.randn(size, device=device, dtype=torch.float16) for size in ((m, k), (k, n)))
+    results = [a.new_full((m, n), torch.nan) for _ in kernels]
+    calls = [bind(kernel, a, b, c) for kernel, c in zip(kernels, results, strict=True)]
+    for call in calls:
+        call()
+    check_products(results, a, b)
+    return calls

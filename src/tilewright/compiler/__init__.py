@@ -1,0 +1,20 @@
+"""Passes for your own Triton and Gluon kernels. Only the names in `__all__` are public."""
+
+from tilewright.compiler.copies.audit import Copy, audit_copies
+from tilewright.compiler.copies.coalesce import coalesce_copies
+from tilewright.compiler.copies.layout import copy_layout
+from tilewright.compiler.masks.descriptors import load, store
+from tilewright.compiler.masks.launch import unmask
+from tilewright.compiler.masks.report import Access, MaskReport
+
+__all__ = [
+    "Access",
+    "Copy",
+    "MaskReport",
+    "audit_copies",
+    "coalesce_copies",
+    "copy_layout",
+    "load",
+    "store",
+    "unmask",
+]

@@ -1,0 +1,1 @@
+"""Asynchronous copies into shared memory: measuring them, and choosing their layouts."""

@@ -1,0 +1,152 @@
+"""Where a pass joins Triton. This is all that the passes know of its private compiler interfaces.
+
+A pass takes a kernel's IR from Triton's front end, edits it, and hands it back as the source of an ordinary
+compilation. The edited text is part of the cache key, so no stale binary can be found. Nothing is patched.
+"""
+
+import collections
+import copy
+import hashlib
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget, Language
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+import tilewright.runtime.gluon  # noqa: F401 (for what it does about Triton 3.9's reports of leaks)
+from tilewright.compiler.ir import parse
+
+RELEASES = ("3.6", "3.7", "3.8", "3.9")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    target: GPUTarget
+    options: Any
+    language: Language
+
+    @classmethod
+    def of(cls, compiled: CompiledKernel) -> "Toolchain":
+        target, saved = compiled.metadata.target, compiled.metadata._asdict()
+        options = {name: tuple(x) if isinstance(x, list) else x for name, x in saved.items()}  # it was JSON
+        return cls(target, make_backend(target).parse_options(options), compiled.src.language)
+
+    def new_context(self) -> Any:
+        context = ir.context()
+        ir.load_dialects(context)
+        make_backend(self.target).load_dialects(context)
+        return context
+
+    def run_stages(self, module: Any, names: Iterable[str]) -> None:
+        """Stages of Triton's own pipeline, up to "llir". They change the module in place."""
+        stages: dict[str, Any] = {}
+        make_backend(self.target).add_stages(stages, self.options, self.language)
+        for name in names:
+            stages[name](module, {})
+
+
+def run_passes(module: Any, *passes: Callable[[Any], None]) -> None:
+    manager = ir.pass_manager(module.context)
+    for add_pass in passes:
+        add_pass(manager)
+    manager.run(module, "tilewright")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One specialisation of a kernel, as Triton was about to compile it."""
+
+    source: ASTSource
+    toolchain: Toolchain
+
+    def run_front_end(self) -> Any:
+        target, options = self.toolchain.target, self.toolchain.options
+        backend = make_backend(target)
+        functions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
+        return self.source.make_ir(target, options, functions, modules, self.toolchain.new_context())
+
+    def compile(self, text: str | None = None) -> CompiledKernel:
+        """From edited IR, or else the stock kernel."""
+        source = self.source if text is None else _EditedSource(self.source, text)
+        return triton.compile(source, self.toolchain.target, vars(self.toolchain.options))
+
+
+class _EditedSource(ASTSource):  # type: ignore[misc]
+    def __init__(self, source: ASTSource, text: str) -> None:
+        self.__dict__.update(vars(source))  # the launcher reads the signature and the constants
+        self.text = text
+
+    def hash(self) -> str:
+        return hashlib.sha256((super().hash() + self.text).encode()).hexdigest()
+
+    def make_ir(self, target: Any, options: Any, codegen_fns: Any, module_map: Any, context: Any) -> Any:
+        return parse(self.text, context)
+
+
+class PassKernel(JITFunction):  # type: ignore[misc]
+    """A copy of a kernel with a cache of its own, which `build` fills."""
+
+    pass_name: str
+    takes_gluon: bool
+
+    def __init__(self, kernel: JITFunction) -> None:
+        self.__dict__.update(vars(kernel))
+        self.device_caches: dict[Any, Any] = collections.defaultdict(self.create_binder)
+        self.pre_run_hooks = list(kernel.pre_run_hooks)
+        self._warned: set[str] = set()
+
+    def build(self, job: Job) -> Any:
+        raise NotImplementedError
+
+    def is_gluon(self) -> bool:
+        return self.takes_gluon
+
+    def warn_once(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            _warn(self.pass_name, self, reason)
+
+    def _do_compile(
+        self, key: str, signature: Any, device: Any, constexprs: Any, options: Any, attrs: Any, warmup: bool
+    ) -> Any:
+        cache, _, target, *_ = self.device_caches[device]
+        source = (GluonASTSource if self.takes_gluon else ASTSource)(self, signature, constexprs, attrs)
+        cache[key] = self.build(Job(source, Toolchain(target, options, source.language)))
+        return cache[key]
+
+
+def innermost(kernel: Any) -> Any:
+    """The function under any `triton.autotune` and `triton.heuristics`."""
+    return innermost(kernel.fn) if isinstance(kernel, Autotuner | Heuristics) else kernel
+
+
+def apply_pass(kind: type[PassKernel], kernel: Any, *settings: Any) -> Any:
+    """A copy of the kernel and of its decorators, with the pass applied wherever it can be."""
+    if isinstance(kernel, Autotuner | Heuristics):
+        decorator = copy.copy(kernel)
+        decorator.fn = apply_pass(kind, kernel.fn, *settings)
+        if isinstance(decorator, Autotuner):
+            decorator.cache = {}  # another configuration may win now
+        return decorator
+    if isinstance(kernel, InterpretedFunction):
+        return copy.copy(kernel)
+    if not isinstance(kernel, JITFunction) or kernel.is_gluon() != kind.takes_gluon:
+        language = "Gluon" if kind.takes_gluon else "Triton"
+        raise TypeError(f"{kind.pass_name}: kernel must be a {language} kernel, not {kernel!r}")
+    if ".".join(triton.__version__.split(".")[:2]) not in RELEASES:
+        known = f"{RELEASES[0]} to {RELEASES[-1]}"
+        _warn(kind.pass_name, kernel, f"it knows Triton {known}, and this is {triton.__version__}")
+        return copy.copy(kernel)
+    return kind(kernel, *settings)
+
+
+def _warn(pass_name: str, kernel: JITFunction, reason: str) -> None:
+    warnings.warn(f"{pass_name} runs {kernel.__name__} unchanged: {reason}", RuntimeWarning, stacklevel=2)
