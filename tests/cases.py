@@ -18,6 +18,8 @@ from tilewright.kda.reference import log_decay, recurrent_kda, worst_head_error
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 5e-3, torch.float32: 1e-4, torch.float64: 1e-12}
 PER_TOKEN = ("q", "k", "v", "g", "beta")
+UNCACHED = "PYTORCH_NO_CUDA_MEMORY_CACHING"
+"""Gives each tensor an allocation, and so bounds, of its own."""
 
 
 def raw_case(lengths, heads=2, gate="softplus", dtype=torch.bfloat16, seed=0, dims=(128, 128)):
@@ -71,10 +73,18 @@ def assert_close(got, want, tolerance, head_axis):
         assert worst_head_error(got, want, head_axis) <= tolerance
 
 
+def oracle(case):
+    """Under memcheck every allocation goes to the driver, and the recurrence makes several a token."""
+    if UNCACHED not in os.environ:
+        return recurrent_kda(**case)
+    on_cpu = {name: x.cpu() if isinstance(x, torch.Tensor) else x for name, x in case.items()}
+    return [result.to(DEVICE) for result in recurrent_kda(**on_cpu)]
+
+
 def assert_right(case, results, tolerance=None):
     """The worst head of the output and of the final state, against the float64 recurrence."""
     tolerance = tolerance or TOLERANCE[case["q"].dtype]
-    out, state = recurrent_kda(**case)
+    out, state = oracle(case)
     assert results[0].dtype == case["q"].dtype
     assert_close(results[0], out, tolerance, head_axis=2)
     assert_close(results[1], state, tolerance, head_axis=1)
@@ -128,9 +138,7 @@ def assert_memcheck_is_clean(kernel_prefix, topics):
         f"--ignore={folder / 'hosts'}",
         folder,
     ]
-    environment = os.environ | {
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"
-    }  # so that each tensor has its own bounds
+    environment = os.environ | {UNCACHED: "1"}
     done = subprocess.run([*sanitizer, *tests], env=environment, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stdout[-4000:]
     assert "ERROR SUMMARY: 0 errors" in done.stdout

@@ -16,6 +16,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import tilewright as tw
+from tilewright.activations import launch as snake_launch
+from tilewright.conv import dispatch as conv_dispatch
+from tilewright.conv.stages import arguments as conv_arguments
 from tilewright.gemm import dispatch as gemm_dispatch
 from tilewright.gemm.stages import arguments as gemm_arguments
 from tilewright.kda import dispatch as kda_dispatch
@@ -23,10 +26,12 @@ from tilewright.kda.stages import arguments as kda_arguments
 from tilewright.runtime.device import Device
 from tilewright.runtime.kernel import compile_for
 from tilewright.runtime.program import list_launches
+from tilewright.runtime.tensors import specs_of
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@?)(?:!?U?P\d\s+)?([A-Z][A-Z0-9_]*)([^;]*);")
 TARGET = re.compile(r"0x[0-9a-f]+")
+DISPATCHES = {"linear": gemm_dispatch, "conv1d": conv_dispatch, "conv_transpose1d": conv_dispatch}
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,16 @@ class Binary:
 
 def describe_call(function, case):
     """The problem that `tw.<function>(**case)` would hand to a backend."""
+    if function == "snake":  # it has no problem class, so these are the arguments of its launch
+        x, backward = case["x"], case["backward"]
+        return specs_of([x, x[0, :, :1].contiguous(), *[x] * backward]), False, backward
     found = []
 
     def choose_plan(problem, device, backend):
         found.append(problem)
         raise LookupError
 
-    dispatch = gemm_dispatch if function == "linear" else kda_dispatch
+    dispatch = DISPATCHES.get(function, kda_dispatch)
     with mock.patch.object(dispatch, "choose_plan", choose_plan), contextlib.suppress(LookupError):
         getattr(tw, function)(**case, backend="absent")
     return found[0]
@@ -60,7 +68,12 @@ def describe_call(function, case):
 def compile_launches(problem, arch, backend):
     device = Device("absent", arch, triton.__version__, multiprocessors=132, l2_bytes=50 << 20)
     target = GPUTarget("hip", arch, 64) if device.is_amd else GPUTarget("cuda", device.capability, 32)
-    if isinstance(problem, gemm_arguments.Problem):
+    if isinstance(problem, tuple):
+        return [compile_for(snake_launch.make_launch(*problem)[0], target)]
+    if isinstance(problem, conv_arguments.Problem):
+        _, plan = conv_dispatch.choose_plan(problem, device, backend)
+        call = conv_arguments.Call(problem, plan.packing, inputs=100)
+    elif isinstance(problem, gemm_arguments.Problem):
         _, plan = gemm_dispatch.choose_plan(problem, device, backend)
         call = gemm_arguments.Call(problem, plan.schedule, inputs=100)
     else:

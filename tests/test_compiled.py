@@ -13,8 +13,8 @@ import pytest
 import torch
 from cases import boundaries, dense, raw_case, ready_case
 from products import FORMATS, make_weight, normal
-
-import tilewright as tw
+from signals import layer as conv_layer
+from signals import residual_snake
 
 offline = pytest.importorskip("offline", reason="needs Triton")
 
@@ -39,9 +39,8 @@ def build():
             compiler.submit(int).result()  # starts the process
 
         def build(case, arch, backend, function="chunk_kda"):
-            problem = offline.describe_call(
-                function, case if function == "linear" else case | {"output_final_state": True}
-            )
+            options = {"output_final_state": True} if "kda" in function else {}
+            problem = offline.describe_call(function, case | options)
             return compiler.submit(offline.compile_problem, problem, arch, backend).result()
 
         yield build
@@ -114,8 +113,7 @@ def test_decode_keeps_its_state_in_registers(build, arch, state_v_first):
 
 
 def layer(m, format):
-    snake = tw.epilogue(lambda acc, skip, alpha: (acc + skip, tw.ops.snake(acc + skip, alpha)))
-    bound = snake.bind(skip=normal(m, 256), alpha=normal(256))
+    bound = residual_snake.bind(skip=normal(m, 256), alpha=normal(256))
     return {
         "x": normal(m, 1024),
         "weight": make_weight(256, 1024, format),
@@ -159,6 +157,35 @@ def test_two_mxfp4_operands_use_native_instructions(build, arch, instruction):
     product = build(case, arch, "triton", "linear")[0]
     assert re.search(instruction, product.assembly)
     assert product.shared_bytes <= SHARED_LIMITS[arch]
+
+
+def convolution(channels, taps, groups=1, dtype=torch.bfloat16):
+    x, weight, bias = conv_layer(channels, channels, taps, 16, dtype, groups=groups)
+    bound = residual_snake.bind(skip=x, alpha=bias[:, None])
+    options = {"padding": taps // 2, "groups": groups, "epilogue": bound}
+    return {"input": x.contiguous(), "weight": weight, "bias": bias} | options
+
+
+@pytest.mark.parametrize(("function", "channels", "taps"), [("conv1d", 192, 1), ("conv_transpose1d", 96, 7)])
+def test_hoppers_convolution_overlaps_its_wgmmas_and_stores_whole_vectors(build, function, channels, taps):
+    product = build(convolution(channels, taps), "sm_90", "hopper", function)[-1]
+    main_loop = min((loop for loop in product.loops if loop["HGMMA"]), key=lambda loop: loop.total())
+    assert product.instructions["UTMALDG"]
+    assert main_loop["WARPGROUP"] < main_loop["HGMMA"]
+    assert not spills(product.instructions)
+    assert not product.stale_descriptors
+    assert set(re.findall(r"st\.global\S*", product.assembly)) == {"st.global.v4.b32"}
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+def test_the_portable_convolutions_and_snake_compile_and_fit(build, arch):
+    dense_binaries = build(convolution(64, 3), arch, "triton", "conv1d")
+    assert any(dense_binaries[-1].instructions[name] for name in ("HMMA", "HGMMA", "UTCHMMA", "v_mfma"))
+    binaries = [*dense_binaries, build(convolution(64, 3, groups=64), arch, "triton", "conv1d")[-1]]
+    for backward in (False, True):
+        binaries += build({"x": normal(2, 8, 64), "backward": backward}, arch, "triton", "snake")
+    assert all(binary.shared_bytes <= SHARED_LIMITS[arch] for binary in binaries)
+    assert not any(spills(loop) for binary in binaries for loop in binary.loops)
 
 
 def test_a_process_that_compiles_prints_nothing(tmp_path):

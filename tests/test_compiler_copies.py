@@ -197,10 +197,7 @@ def own_call(name):
     return "linear", {"x": normal(200, 1024), "weight": make_weight(256, 1024, name)}
 
 
-SHARED_RUN = pytest.mark.xfail(strict=True, reason="Triton gives x the int8 weight's run of 16 elements")
-
-
-@pytest.mark.parametrize("name", ["kda", "mxfp4", pytest.param("int8", marks=SHARED_RUN)])
+@pytest.mark.parametrize("name", ["kda", "mxfp4", "int8"])
 @compiles
 def test_tilewrights_portable_kernels_have_copies_and_all_are_coalesced(name):
     binaries = offline.compile_launches(offline.describe_call(*own_call(name)), "sm_80", "triton")

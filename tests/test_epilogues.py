@@ -76,7 +76,7 @@ def test_every_node_is_right_over_a_wide_range_and_passes_nan_on(backend):
         assert torch.equal(ours.isnan(), want.isnan()), n
     assert all(
         name in str(tw.epilogue(activations))
-        for name in set(FUNCTIONS) - {"add", "sub", "mul", "div", "snake"}
+        for name in set(FUNCTIONS) - {"add", "sub", "mul", "div", "snake", "sine_squared"}
     )
 
 

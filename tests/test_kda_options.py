@@ -11,6 +11,7 @@ from cases import (
     assert_identical,
     assert_right,
     dense,
+    oracle,
     raw_case,
     ready_case,
     rows,
@@ -19,7 +20,6 @@ from cases import (
 
 import tilewright as tw
 from tilewright.bench.workloads import GATES
-from tilewright.kda.reference import recurrent_kda
 
 RAGGED = [70, 1, 0, 64, 17]
 
@@ -77,7 +77,7 @@ def test_the_defaults_are_a_zero_state_and_no_final_one(backend):
     case = {name: dense(ready_case([50, 50]))[name] for name in PER_TOKEN}
     out, state = tw.chunk_kda(*case.values(), backend=backend)
     assert state is None
-    assert_close(out, recurrent_kda(**case)[0], 5e-3, head_axis=2)
+    assert_close(out, oracle(case)[0], 5e-3, head_axis=2)
 
 
 @pytest.mark.parametrize("contiguous", [True, False])
@@ -180,7 +180,7 @@ def test_inputs_are_never_written(backend):
 def entering_states(case, chunk_size):
     """[1, NT, HV, V, K], by running the reference on every prefix."""
     states = [
-        recurrent_kda(**rows(case, start, stop, case["initial_state"][n : n + 1]))[1]
+        oracle(rows(case, start, stop, case["initial_state"][n : n + 1]))[1]
         for n, (start, end) in enumerate(itertools.pairwise(case["cu_seqlens"].tolist()))
         for stop in range(start, end, chunk_size)
     ]

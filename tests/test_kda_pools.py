@@ -12,13 +12,12 @@ from cases import (
     boundaries,
     decode,
     dense,
+    oracle,
     raw_case,
     rows,
     run,
 )
 from conftest import KERNELS
-
-from tilewright.kda.reference import recurrent_kda
 
 
 @pytest.fixture(
@@ -114,7 +113,7 @@ def prefix_states(case, offsets):
     starts = case["cu_seqlens"].tolist()
     return torch.cat(
         [
-            recurrent_kda(**rows(case, start, start + offset, case["initial_state"][n : n + 1]))[1]
+            oracle(rows(case, start, start + offset, case["initial_state"][n : n + 1]))[1]
             for n, (start, offset) in enumerate(zip(starts, offsets, strict=False))
         ]
     )

@@ -12,8 +12,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     {"runtime"},
-    {"tiling", "quant", "epilogues"},
-    {"kda", "gemm"},
+    {"tiling", "quant", "epilogues", "compiler"},
+    {"kda", "gemm", "conv", "activations"},
+    {"vocoder"},
     {"integrations"},
     {"__init__"},
     {"bench"},

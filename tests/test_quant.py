@@ -8,7 +8,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright.quant import QuantizedTensor, from_mxfp4, pieces, quantize
-from tilewright.quant.formats import FLOATS, FORMATS
+from tilewright.quant.formats import FORMATS
+from tilewright.runtime.tensors import FLOATS
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 LIMITS = {"int8": 127, "int4": 7}

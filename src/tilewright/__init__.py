@@ -1,6 +1,12 @@
-"""GPU kernels for PyTorch, in Triton and Gluon. Only the names in `__all__` are public."""
+"""GPU kernels for PyTorch, in Triton and Gluon. Only `compiler` and the names in `__all__` are public."""
 
-from tilewright import tiling
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from tilewright import tiling, vocoder
+from tilewright.activations.api import Snake, snake
+from tilewright.conv.api import conv1d, conv_transpose1d
 from tilewright.epilogues import ops
 from tilewright.epilogues.api import epilogue
 from tilewright.gemm.api import linear
@@ -9,17 +15,33 @@ from tilewright.integrations.accelerate import accelerate
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
 from tilewright.quant import QuantizedTensor, from_mxfp4, quantize
 
+if TYPE_CHECKING:
+    from tilewright import compiler as compiler
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`compiler` needs Triton, so it is loaded on first use, and not by `import *`."""
+        if name == "compiler":
+            return importlib.import_module("tilewright.compiler")
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+
+
 __all__ = [
     "QuantizedLinear",
     "QuantizedTensor",
+    "Snake",
     "accelerate",
     "chunk_kda",
+    "conv1d",
+    "conv_transpose1d",
     "epilogue",
     "from_mxfp4",
     "fused_recurrent_kda",
     "linear",
     "ops",
     "quantize",
+    "snake",
     "tiling",
+    "vocoder",
 ]
 __version__ = "0.1.0"

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import torch
 
-from tilewright.bench import linear, peers, serving, timing
+from tilewright.bench import linear, passes, peers, serving, timing, vocoder
 from tilewright.bench.chart import draw_chart
 from tilewright.bench.environment import versions
 from tilewright.bench.kda import TOLERANCE, run_benchmark
@@ -59,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     for name, module, about in (
         ("serving", serving, "KDA as servers call it: host time, decode, pools, short sequences and a layer"),
         ("linear", linear, "linear layers in each weight format, beside cuBLAS and humming"),
+        ("vocoder", vocoder, "convolutions with Snake, and DAC's decoder, beside PyTorch"),
+        ("passes", passes, "the compiler passes, beside the stock kernels"),
     ):
         suite = suites.add_parser(name, parents=[output], help=about, description=about)
         suite.set_defaults(command=bench_on_gpu, name=name, run=module.run_benchmark)

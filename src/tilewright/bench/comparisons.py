@@ -2,11 +2,20 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from tilewright.bench.results import markdown_table
 
 
 class WrongResult(Exception):
     """Nothing wrong is timed."""
+
+
+def require_close(got: Tensor, want: Tensor, tolerance: float) -> float:
+    error = float((got.double() - want).norm() / want.norm())
+    if not error <= tolerance:
+        raise WrongResult(f"a result of shape {list(got.shape)} errs by {error:.1e}")
+    return error
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tilewright.bench import timing
-from tilewright.bench.comparisons import Comparison, WrongResult, comparison_table, heading
+from tilewright.bench.comparisons import Comparison, WrongResult, comparison_table, heading, require_close
 from tilewright.bench.environment import versions
 from tilewright.bench.results import markdown_table
 from tilewright.epilogues import ops
@@ -79,7 +79,7 @@ class Entrant:
         """On a sample of the rows, against float64."""
         rows, weight = slice(None, None, cdiv(len(x), 61)), self.weight
         exact = weight.double() if isinstance(weight, Tensor) else weight.dequantize(torch.float64)
-        return _require_close(self.layers[0](x)[rows], x[rows].double() @ exact.T, self.tolerance)
+        return require_close(self.layers[0](x)[rows], x[rows].double() @ exact.T, self.tolerance)
 
 
 @torch.inference_mode()
@@ -145,7 +145,7 @@ def _snake(device: torch.device) -> Iterator[Comparison]:
         snake = epilogue(lambda acc, alpha: ops.snake(acc, alpha)).bind(alpha=alpha)
         fused = partial(linear, x, weight, bias, epilogue=snake)
         want = ops.snake(x[:64].double() @ weight.dequantize(torch.float64).T + bias, alpha.double())
-        _require_close(fused()[:64], want, TOLERANCE)
+        require_close(fused()[:64], want, TOLERANCE)
         us, plain_us = timing.graph_us([[fused] * 2, [partial(linear, x, weight)] * 2])
         yield Comparison(f"bias and Snake, mxfp4, {len(x)} x {n}", us, "no epilogue", plain_us)
 
@@ -172,10 +172,3 @@ def order_rivals(x: Tensor, weight: QuantizedTensor) -> list[Callable[[], Tensor
 
 def _normal(rows: int, device: torch.device) -> Tensor:
     return torch.randn(rows, K, device=device, dtype=torch.bfloat16)
-
-
-def _require_close(got: Tensor, want: Tensor, tolerance: float) -> float:
-    error = float((got.double() - want).norm() / want.norm())
-    if not error <= tolerance:
-        raise WrongResult(f"a product of shape {list(got.shape)} errs by {error:.1e}")
-    return error

@@ -74,6 +74,8 @@ def apply(GRAPH: tl.constexpr, NODE: tl.constexpr, values: tl.tuple) -> tl.tenso
             return 1 / (1 + tl.exp(x * -1.0))
         elif OP == "gelu":
             return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        elif OP == "sine_squared":
+            return sine_squared(x)
         else:
             tl.static_assert(OP == "snake")
             return x + sine_squared(y * x) * tl.where(tl.abs(y) < 1e-30, 0.0, 1 / y)
@@ -91,13 +93,18 @@ def tanh(x: tl.tensor) -> tl.tensor:
 def sine_squared(x: tl.tensor) -> tl.tensor:
     """With a small *relative* error near 0, where Snake divides by a tiny alpha and `sin.approx` has none.
 
-    Adding 1.5 * 2^23 rounds to a whole number of periods, which are taken off with pi in two parts. The
-    polynomial fits `sin(r)^2 / r^2` to 1e-6. Beyond 1e7, where float32 no longer resolves a period,
+    The polynomial fits `sin(r)^2 / r^2` to 1e-6. Beyond 1e7, where float32 no longer resolves a period,
     the minimum keeps the result bounded.
     """
-    periods = (x * 0.3183098861837907 + 12582912.0) - 12582912.0
-    r = periods * 8.742278e-8 + (periods * -3.1415927410125732 + x)
+    r = reduce_angle(x)
     u = tl.minimum(r * r, 2.48)
     return u * (
         (((0.00011582153 * u - 0.00311838296) * u + 0.0443916196) * u - 0.333315318) * u + 0.999998958
     )
+
+
+@triton.jit
+def reduce_angle(x: tl.tensor) -> tl.tensor:
+    """Less the nearest multiple of pi. Adding 1.5 * 2^23 rounds, and pi is taken off in two parts."""
+    periods = (x * 0.3183098861837907 + 12582912.0) - 12582912.0
+    return periods * 8.742278e-8 + (periods * -3.1415927410125732 + x)

@@ -66,6 +66,13 @@ def gelu(x: Any, approximate: str = "none") -> Any:
     raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
 
 
-def snake(x: Any, alpha: Any) -> Any:
-    """`x + sin(alpha x)^2 / alpha`, and `x` where alpha is 0."""
-    return _apply("snake", x, alpha)
+def snake(x: Any, alpha: Any, beta: Any = None, *, logscale: bool = False) -> Any:
+    """`x + sin(alpha x)^2 / alpha`, and `x` where alpha is 0.
+
+    With `beta`, the divisor is `beta + 1e-9`. With `logscale`, both are given as their logarithms.
+    """
+    frequency = exp(alpha) if logscale else alpha
+    if beta is None:
+        return _apply("snake", x, frequency)
+    gain = 1 / ((exp(beta) if logscale else beta) + 1e-9)
+    return x + _apply("sine_squared", frequency * x) * gain

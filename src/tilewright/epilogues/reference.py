@@ -1,6 +1,5 @@
 """What each node means, in PyTorch: the specification, and the epilogue of the `torch` backends."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,7 +11,14 @@ from tilewright.epilogues.graph import Graph, Node
 
 def snake(x: Tensor, alpha: Tensor) -> Tensor:
     """`x + sin(alpha x)^2 / alpha`, in a form that has a value and a gradient at `alpha = 0`."""
-    return x + alpha * (x * torch.sinc(alpha * x / math.pi)).square()
+    return x + alpha * (x * sine_ratio(alpha * x)).square()
+
+
+def sine_ratio(angle: Tensor) -> Tensor:
+    """`sin(angle) / angle`. `torch.sinc` would round a large angle twice more."""
+    tiny = angle.abs() < 1e-8
+    safe = torch.where(tiny, 1.0, angle)
+    return torch.where(tiny, 1.0, safe.sin() / safe)
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -27,13 +33,18 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "gelu": F.gelu,
+    "sine_squared": lambda x: x.sin().square(),
     "snake": snake,
 }
 """Every node but "constant". `tilewright.epilogues.device` has the same list."""
 
 
-def evaluate(graph: Graph, acc: Tensor, operands: Sequence[Tensor | float]) -> list[Tensor]:
-    """In the accumulator's dtype, and broadcast to its shape."""
+def evaluate(
+    graph: Graph, acc: Tensor, tensors: Sequence[Tensor | None], numbers: Sequence[float]
+) -> list[Tensor]:
+    """In the accumulator's dtype, and broadcast to its shape. `numbers` fill the gaps in `tensors`."""
+    remaining = iter(numbers)
+    operands = [next(remaining) if x is None else x for x in tensors]
 
     def tensor(x: Tensor | float) -> Tensor:
         return x.to(acc.dtype) if isinstance(x, Tensor) else acc.new_ones(()) * x

@@ -9,6 +9,7 @@ from tilewright.epilogues.api import BoundEpilogue, Epilogue, as_bound
 from tilewright.gemm import op
 from tilewright.gemm.problem import PLAIN, Options
 from tilewright.quant import QuantizedTensor
+from tilewright.runtime.modes import autocast
 
 
 def linear(
@@ -39,7 +40,7 @@ def linear(
     if bias is not None and not isinstance(bias, Tensor):
         raise TypeError(f"bias must be a torch.Tensor, got {type(bias).__name__}")
     if torch._C._is_any_autocast_enabled():
-        x_codes, weight_codes = _autocast(x_codes), _autocast(weight_codes)
+        x_codes, weight_codes = autocast(x_codes), autocast(weight_codes)
     tensors = (x_codes, x_scales, weight_codes, weight_scales, bias, *operands)
     outputs = op.call(tensors, Options(x_format, weight_format, graph, numbers, out_dtype), backend)
     return tuple(outputs) if several else outputs[0]
@@ -51,10 +52,3 @@ def _split(name: str, factor: Any) -> tuple[str, Tensor, Tensor | None]:
     if isinstance(factor, Tensor):
         return PLAIN, factor, None
     raise TypeError(f"{name} must be a torch.Tensor or a QuantizedTensor, got {type(factor).__name__}")
-
-
-def _autocast(x: Tensor) -> Tensor:
-    """As `torch.nn.functional.linear` does."""
-    kind = x.device.type
-    eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
-    return x.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else x

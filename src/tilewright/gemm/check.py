@@ -1,6 +1,5 @@
 """Checks the tensors of a `linear` call against each other, and describes the call. Reads no contents."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,24 +7,20 @@ from typing import Any
 
 import torch
 
-from tilewright.epilogues.graph import Graph
+from tilewright.epilogues.operands import BIASED, broadcast, check_devices, parse_graph
 from tilewright.epilogues.trace import chain, trace
-from tilewright.gemm.problem import BIAS, FIXED, PLAIN, WEIGHT_SCALES, Factor, Inputs, Options, Problem, View
-from tilewright.quant.formats import FLOATS, FORMATS
-from tilewright.runtime.tensors import TensorSpec, contiguous_spec
+from tilewright.gemm.problem import BIAS, FIXED, PLAIN, WEIGHT_SCALES, Factor, Inputs, Options, Problem
+from tilewright.quant.formats import FORMATS
+from tilewright.runtime.tensors import FLOATS, TensorSpec, View, contiguous_spec
 
 SCALED, _ = trace(lambda acc, scale: acc * scale)
-BIASED, _ = trace(lambda acc, bias: acc + bias)
-OPERAND_DTYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def check(specs: Sequence[Any], options: Options) -> Problem:
     inputs: Inputs[TensorSpec] = Inputs._make(specs[:FIXED])
     graph, out_shape = parse_graph(options.graph), check_shapes(inputs, options)
     _check_dtypes(inputs, options)
-    for name, spec in zip((*Inputs._fields, *graph.inputs[1:]), specs, strict=True):
-        if spec is not None and spec.device != inputs.x.device:
-            raise ValueError(f"{name} must be on x's device, {inputs.x.device}, got {spec.device}")
+    check_devices((*Inputs._fields, *graph.inputs[1:]), specs)
 
     numbers = iter(options.numbers)
     operands = [
@@ -43,11 +38,6 @@ def check(specs: Sequence[Any], options: Options) -> Problem:
     sizes = math.prod(out_shape[:-1]), out_shape[-1], _depth(inputs.x, options.x_format)
     x, dtype = _factor(options.x_format, 0, specs), out_dtype(inputs.x.dtype, options)
     return Problem(x, weight, *sizes, graph, tuple(operands), out_shape, dtype)
-
-
-@functools.lru_cache(maxsize=256)
-def parse_graph(text: str) -> Graph:
-    return Graph.from_json(text)
 
 
 def check_shapes(inputs: Inputs[Any], options: Options) -> tuple[int, ...]:
@@ -87,15 +77,7 @@ def _factor(format: str, position: int, specs: Sequence[Any]) -> Factor:
 
 
 def _operand(name: str, position: int, spec: TensorSpec, out_shape: tuple[int, ...]) -> View:
-    if spec.dtype not in OPERAND_DTYPES:
-        raise TypeError(f"{name} must have one of the dtypes {list(OPERAND_DTYPES)}, got {spec.dtype}")
-    missing = len(out_shape) - len(spec.shape)
-    if missing < 0 or any(
-        size not in (1, full) for size, full in zip(spec.shape, out_shape[missing:], strict=True)
-    ):
-        raise ValueError(f"{name} must broadcast to the output, {list(out_shape)}, got {list(spec.shape)}")
-    strides = [0 if size == 1 else stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
-    return _flatten(position, spec._replace(shape=torch.Size(out_shape), strides=(*[0] * missing, *strides)))
+    return _flatten(position, broadcast(name, spec, out_shape))
 
 
 def _flatten(position: int, spec: TensorSpec) -> View:

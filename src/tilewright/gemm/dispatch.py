@@ -14,7 +14,7 @@ from tilewright.gemm.hopper import plan as hopper
 from tilewright.gemm.portable import plan as portable
 from tilewright.gemm.problem import PLAIN, Options, Problem
 from tilewright.quant import QuantizedTensor
-from tilewright.runtime.backends import announce, choose_backend, logger
+from tilewright.runtime.backends import announce, choose_among, logger
 from tilewright.runtime.cache import SpecCache
 from tilewright.runtime.device import Device, describe_device
 from tilewright.runtime.tensors import specs_of
@@ -53,8 +53,7 @@ def describe(x: Tensor, weight: QuantizedTensor) -> tuple[tuple[Any, ...], Probl
 
 def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Plan | None]:
     """There is no plan where PyTorch does the work, as it also does for an empty product."""
-    objections = {name: functools.partial(x.decline, problem, device) for name, x in KERNEL_BACKENDS.items()}
-    name = choose_backend("linear", backend, device, {**objections, "torch": lambda: None})
+    name = choose_among("linear", backend, KERNEL_BACKENDS, problem, device)
     if name == "torch" or 0 in (problem.m, problem.n, problem.k):
         return name, None
     return name, KERNEL_BACKENDS[name].plan(problem, device)

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from tilewright.epilogues.graph import Graph
-from tilewright.runtime.tensors import TensorSpec
+from tilewright.runtime.tensors import View
 
 T = TypeVar("T")
 
@@ -35,16 +35,6 @@ class Options(NamedTuple):
     numbers: tuple[float, ...]
     """The epilogue's operands that are no tensors."""
     out_dtype: torch.dtype | None
-
-
-class View(NamedTuple):
-    """One of a call's tensors as a matrix. Along an axis where it is broadcast, its stride is 0."""
-
-    position: int
-    """Among the call's tensors."""
-    spec: TensorSpec
-    copied_from: tuple[int, ...] | None
-    """If no strides flatten its leading axes: the shape to expand it to, for a contiguous copy."""
 
 
 class Factor(NamedTuple):

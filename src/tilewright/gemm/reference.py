@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.epilogues.operands import parse_graph
 from tilewright.epilogues.reference import evaluate
-from tilewright.gemm.check import out_dtype, parse_graph
+from tilewright.gemm.check import out_dtype
 from tilewright.gemm.problem import FIXED, PLAIN, Inputs, Options
 from tilewright.quant import QuantizedTensor
 
@@ -31,11 +32,9 @@ def linear(tensors: Sequence[Any], options: Options) -> list[Tensor]:
     x, weight = widen(options.x_format, *inputs[:2]), (options.weight_format, *inputs[2:4])
     step = max(PIECE // max(x.shape[-1], 1), 1)
     pieces = [slice(first, first + step) for first in range(0, max(len(inputs.weight), 1), step)]
-    numbers = iter(options.numbers)
-    operands = [next(numbers) if operand is None else operand for operand in tensors[FIXED:]]
     with torch.autocast(x.device.type, enabled=False):
         acc = torch.cat([x @ widen(*weight, rows).T for rows in pieces], dim=-1)
         if inputs.bias is not None:
             acc = acc + inputs.bias.to(wide)
-        outputs = evaluate(parse_graph(options.graph), acc, operands)
+        outputs = evaluate(parse_graph(options.graph), acc, tensors[FIXED:], options.numbers)
     return [output.to(result, memory_format=torch.contiguous_format, copy=True) for output in outputs]

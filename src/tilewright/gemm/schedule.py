@@ -11,10 +11,9 @@ from dataclasses import dataclass, replace
 from tilewright.gemm.problem import PLAIN, Factor, Problem
 from tilewright.quant.formats import FORMATS
 from tilewright.runtime.device import Device
-from tilewright.runtime.tensors import cdiv
+from tilewright.runtime.tensors import SCRATCH_ALIGNMENT, cdiv, round_up
 from tilewright.tiling import MI350, TileOrder, Topology, default_order, plan_order
 
-SCRATCH_ALIGNMENT = 1024
 SHORTEST_PIECE = 512
 """Elements along K. A shorter piece would spend its time starting and storing."""
 
@@ -60,7 +59,7 @@ def make_schedule(
         order = plan_order(m_tiles, n_tiles, *sizes, topology(device, resident))
     schedule = Schedule(m_tiles, n_tiles, order, cdiv(steps, turns), turns, share, steps, 0)
     size = 0 if schedule.parts == 1 else 4 * schedule.parts * problem.m * problem.n
-    return replace(schedule, partial_bytes=cdiv(size, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT)
+    return replace(schedule, partial_bytes=round_up(size, SCRATCH_ALIGNMENT))
 
 
 def element_bytes(factor: Factor) -> float:

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from tilewright.integrations.dac import accelerate_dac
 from tilewright.integrations.transformers import accelerate_kda
 from tilewright.runtime.backends import logger
 
@@ -11,7 +12,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model) -> Model:
-    """Makes a transformers model's KDA layers run on Tilewright, in place, and returns the model.
+    """Makes a transformers model's KDA layers or DAC codec run on Tilewright, in place, and returns it.
 
     Its weights and state dict stay as they are, and no other model changes. A call that needs gradients
     runs on the stock kernels.
@@ -21,10 +22,13 @@ def accelerate(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if not (layers := accelerate_kda(model)):
+    layers, coders = accelerate_kda(model), accelerate_dac(model)
+    if not (layers or coders):
         raise ValueError(
             f"{type(model).__name__} has no layer that Tilewright knows, and is unchanged. It knows the KDA "
-            "layers of transformers' own models; for code that calls FLA, see tilewright.integrations.fla"
+            "layers of transformers' own models, and its DacModel. For code that calls FLA, see "
+            "tilewright.integrations.fla; for another vocoder, tilewright.vocoder"
         )
-    logger.info("%s: %d KDA layers now run on Tilewright", type(model).__name__, layers)
+    message = "%s: %d KDA layers and %d DAC encoders or decoders now run on Tilewright"
+    logger.info(message, type(model).__name__, layers, coders)
     return model

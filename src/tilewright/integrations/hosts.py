@@ -1,11 +1,16 @@
 """What the adapters share: opting in, checking a host's version, and saying which kernel ran."""
 
+import functools
 import importlib.metadata
 import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
 
 from tilewright.runtime.backends import announce, logger
 
-__all__ = ["announce", "may_plug_into"]
+__all__ = ["announce", "may_plug_into", "replace_forward"]
 
 
 def may_plug_into(host: str, tested: tuple[str, ...]) -> bool:
@@ -25,3 +30,13 @@ def may_plug_into(host: str, tested: tuple[str, ...]) -> bool:
         logger.warning(message, switch, host, " and ".join(tested), version)
         return False
     return True
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """For this module alone. `forward` takes the module first, and a copy of the module gets its own."""
+    # With a `device_map`, a hook owns `forward` and calls `_old_forward`.
+    setattr(
+        module,
+        "_old_forward" if hasattr(module, "_hf_hook") else "forward",
+        functools.partial(forward, module),
+    )

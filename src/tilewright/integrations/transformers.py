@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilewright.integrations.hosts import announce
+from tilewright.integrations.hosts import announce, replace_forward
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
 from tilewright.runtime.modes import wants_gradient
 
@@ -40,9 +40,7 @@ def accelerate_kda(model: nn.Module) -> int:
     """Returns the number of KDA layers."""
     layers = [module for module in model.modules() if is_kda_layer(module)]
     for layer in layers:
-        # With a `device_map`, a hook owns `forward` and calls `_old_forward`.
-        name = "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
-        setattr(layer, name, functools.partial(_forward, layer))
+        replace_forward(layer, _forward)
     for module in model.modules():
         stack = getattr(module, "layers", None)
         is_decoder = isinstance(stack, nn.ModuleList) and any(map(is_kda_layer, stack.modules()))

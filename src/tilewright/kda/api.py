@@ -124,6 +124,7 @@ def chunk_kda(
         bool(allow_neg_eigval),
         _state_layout(state_v_first, transpose_state_layout, state_indices),
         chunk_size if return_intermediate_states else 0,
+        batch_invariant=bool(batch_invariant),
     )
     if not return_intermediate_states:
         return op.call(inputs, options, backend, 0)[:2]

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from tilewright.kda.problem import Gate, Inputs, Options, Problem
-from tilewright.runtime.tensors import TensorSpec
+from tilewright.runtime.tensors import FLOATS, TensorSpec
 
 REQUIRED = ("q", "k", "v", "g", "beta")
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 DTYPES = dict.fromkeys(["cu_seqlens", "state_indices", "snapshot_offsets"], INDICES) | {
     "has_initial_state": (torch.bool, torch.uint8, torch.int8, *INDICES)
@@ -42,6 +41,7 @@ def check(specs: Inputs[TensorSpec], options: Options, history_entries: int = 0)
         history_spacing=options.history_spacing,
         history_entries=history_entries,
         recurrent=options.recurrent,
+        batch_invariant=options.batch_invariant,
     )
     _check_states(problem)
     _check_buffers(problem)

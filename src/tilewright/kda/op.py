@@ -20,7 +20,7 @@ _ARGUMENTS = (
     "Tensor? snapshot_offsets, "
     "float? scale, bool output_final_state, bool use_qk_l2norm_in_kernel, bool use_gate_in_kernel, "
     "float? lower_bound, bool use_beta_sigmoid_in_kernel, bool allow_neg_eigval, bool state_v_first, "
-    "int history_spacing, bool recurrent, "
+    "int history_spacing, bool recurrent, bool batch_invariant, "
     "str backend, SymInt history_entries"
 )
 """The fields of `Inputs` that are only read, those of `Options`, and the rest of `dispatch.run`'s."""

@@ -60,6 +60,7 @@ class Options(NamedTuple):
     """Tokens between intermediate states, or 0 if none are wanted."""
     recurrent: bool = False
     """Whether the call is `fused_recurrent_kda`."""
+    batch_invariant: bool = False
 
 
 class Outputs(NamedTuple, Generic[T]):
@@ -97,6 +98,7 @@ class Problem:
     history_spacing: int
     history_entries: int
     recurrent: bool
+    batch_invariant: bool
 
     @property
     def name(self) -> str:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 """What can be quantised, and dequantised to."""
 
 

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from tilewright.quant import bits
-from tilewright.quant.formats import FLOATS, check_tensor, find_format
+from tilewright.quant.formats import check_tensor, find_format
 from tilewright.quant.pieces import pieces
 from tilewright.quant.tensor import QuantizedTensor
+from tilewright.runtime.tensors import FLOATS
 
 
 def quantize(weight: Tensor, format: str) -> QuantizedTensor:

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from tilewright.quant import bits
-from tilewright.quant.formats import FLOATS, FORMATS, check_tensor, find_format
+from tilewright.quant.formats import FORMATS, check_tensor, find_format
 from tilewright.quant.pieces import pieces
+from tilewright.runtime.tensors import FLOATS
 
 FLOAT_SCALES = (torch.bfloat16, torch.float16, torch.float32)
 

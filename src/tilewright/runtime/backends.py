@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Mapping
+from types import ModuleType
 
 from tilewright.runtime.device import Device
 
@@ -31,3 +32,11 @@ def choose_backend(
         logger.debug("%s: backend %r declined: %s", op, name, reason)
         reasons.append(f"backend {name!r} cannot take this call: {reason}")
     raise ValueError(f"{op}: {'; '.join(reasons)}")
+
+
+def choose_among(
+    op: str, requested: str, kernels: Mapping[str, ModuleType], problem: object, device: Device
+) -> str:
+    """Each of `kernels` is a plan module, with `decline`. The last resort, "torch", takes every call."""
+    objections = {name: functools.partial(x.decline, problem, device) for name, x in kernels.items()}
+    return choose_backend(op, requested, device, {**objections, "torch": lambda: None})

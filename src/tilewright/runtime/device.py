@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 
 OLDEST_TRITON = (3, 6)
+HOPPER_SHARED_BYTES = 228 << 10
+"""Of a multiprocessor."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import _semantic
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
+from tilewright.runtime.kernel import TensorMap
+from tilewright.runtime.tensors import Buffer
+
 # After it compiles a kernel, Triton 3.9 holds on to this module's globals for good, and nanobind lists
 # them as leaks at exit. Python empties the globals of any module that is still alive then; so keep it alive.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_semantic))
@@ -18,6 +21,16 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+
+
+def tensor_map(
+    base: Buffer, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> TensorMap:
+    """Of 16-bit elements, with the widest swizzle that the box allows."""
+    layout = gl.NVMMASharedLayout(
+        swizzle_byte_width=min(2 * box[-1], 128), element_bitwidth=16, rank=len(box)
+    )
+    return TensorMap(base, shape, strides, box, layout)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Whether a call is plain eager execution, which may bypass PyTorch's dispatcher and its cost."""
+"""The modes of PyTorch that a call must heed, since eager calls bypass the dispatcher and its cost."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +19,13 @@ def is_traced(x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return True
     return type(x) is not Tensor or x.is_meta or torch._C._len_torch_dispatch_stack() > 0
+
+
+def autocast(x: Tensor) -> Tensor:
+    """As PyTorch casts the operands of its own products."""
+    kind = x.device.type
+    eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
+    return x.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else x
 
 
 def _has_tangent(x: Tensor) -> bool:

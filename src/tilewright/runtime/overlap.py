@@ -1,4 +1,4 @@
-"""Programmatic dependent launch, from sm_90 on: a kernel with `launch_pdl` starts while the last one runs."""
+"""Programmatic dependent launch, from sm_90 on: a kernel with `overlap` starts while the last one runs."""
 
 import triton
 import triton.language as tl

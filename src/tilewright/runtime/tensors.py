@@ -10,6 +10,11 @@ import torch
 VECTOR_BYTES = 16
 """The widest access of one thread, and the alignment that TMA needs."""
 
+SCRATCH_ALIGNMENT = 1024
+"""Of each part of a scratch buffer, in bytes."""
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
 Allocator = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -39,6 +44,18 @@ class TensorSpec(NamedTuple):
         outer = (stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1)
         packed = self.aligned and self.strides[-1] == 1 and all(stride % width == 0 for stride in outer)
         return width if packed else 1
+
+
+class View(NamedTuple):
+    """One of a call's tensors as a matrix, or a stack of them. Where it is broadcast, the stride is 0."""
+
+    position: int
+    """Among the call's tensors."""
+    spec: TensorSpec
+    copied_from: tuple[int, ...] | None = None
+    """If no strides flatten its leading axes: the shape to expand it to, for a contiguous copy."""
+    offset: int = 0
+    """In bytes, for a part of scratch."""
 
 
 @dataclass(frozen=True)
@@ -82,3 +99,7 @@ def traced_spec(x: torch.Tensor) -> TensorSpec:
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return cdiv(a, multiple) * multiple

@@ -15,14 +15,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from tilewright.epilogues.ending import Ending, finish_tile
 from tilewright.gemm.hopper.activations import permute_in_place
 from tilewright.gemm.hopper.scales import fetch_scales, prefetch_scales
 from tilewright.gemm.hopper.weights import run_layout, upcast
-from tilewright.gemm.stages.ending import Ending, finish_tile
 from tilewright.gemm.stages.factors import Source
 from tilewright.gemm.stages.work import Piece, Work, count_units, first_unit, piece_at
 from tilewright.runtime.gluon import allocate_barriers, barrier, tma_load
 from tilewright.runtime.overlap import admit_next, await_previous
+from tilewright.runtime.ring import (
+    Cursor,
+    advance,
+    allocate_stages,
+    filling_cursor,
+    reading_cursor,
+    release_previous,
+)
 
 
 class Ring(NamedTuple):
@@ -37,12 +45,6 @@ class Ring(NamedTuple):
     """Completes when x is in order too. If it arrives so, these are the barriers of `loaded`."""
     used: gl.shared_memory_descriptor
     """Completes when the product is done with it."""
-
-
-class Cursor(NamedTuple):
-    stage: gl.tensor
-    phase: gl.tensor
-    """Flips with each lap of the ring."""
 
 
 @gluon.jit
@@ -83,27 +85,15 @@ def linear_hopper(
 
 
 @gluon.jit
-def allocate_stages(tensor_map: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
-    SHAPE: gl.constexpr = [STAGES, tensor_map.block_shape[0], tensor_map.block_shape[1]]
-    return gl.allocate_shared_memory(tensor_map.dtype, SHAPE, tensor_map.layout)
-
-
-@gluon.jit
-def advance(ring: Ring, cursor: Cursor) -> Cursor:
-    wraps = cursor.stage == ring.x.shape[0] - 1
-    return Cursor(gl.where(wraps, 0, cursor.stage + 1), cursor.phase ^ wraps.to(gl.int32))
-
-
-@gluon.jit
 def load_stages(ring: Ring, x_map: gl.tensor, weight_map: gl.tensor, weight: Source, work: Work) -> None:
     CHANNELS: gl.constexpr = ring.weights.shape[1]
     DEPTH: gl.constexpr = ring.x.shape[2]
-    cursor = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # a new barrier counts as having completed phase 1
+    cursor = filling_cursor()
     unit = first_unit(work)
     while unit < count_units(work):
         piece = piece_at(work, unit)
         unit = piece.following
-        if weight.scales is not None:  # a prefetch cannot go stale, so it need not wait
+        if weight.FORMAT == "mxfp4" or weight.FORMAT == "int4":  # a prefetch cannot go stale
             k, end_k = piece.first * DEPTH, piece.end * DEPTH
             prefetch_scales(weight, piece.n_tile * CHANNELS, k, end_k, CHANNELS)
         await_previous(True)
@@ -115,12 +105,12 @@ def load_stages(ring: Ring, x_map: gl.tensor, weight_map: gl.tensor, weight: Sou
             mbarrier.expect(loaded, 2 * (x.shape[0] * x.shape[1] + weights.shape[0] * weights.shape[1]))
             tma_load(weight_map, [piece.n_tile * CHANNELS, step * weights.shape[1]], loaded, weights)
             tma_load(x_map, [piece.m_tile * x.shape[0], step * DEPTH], loaded, x)
-            cursor = advance(ring, cursor)
+            cursor = advance(cursor, ring.used)
 
 
 @gluon.jit
 def permute_stages(ring: Ring, weight: Source, work: Work, SLICE: gl.constexpr) -> None:
-    cursor = Cursor(gl.to_tensor(0), gl.to_tensor(0))
+    cursor = reading_cursor()
     unit = first_unit(work)
     while unit < count_units(work):
         piece = piece_at(work, unit)
@@ -131,12 +121,12 @@ def permute_stages(ring: Ring, weight: Source, work: Work, SLICE: gl.constexpr) 
             fence_async_shared()
             barrier()  # one thread arrives for both warps
             mbarrier.arrive(ring.ready.index(cursor.stage))
-            cursor = advance(ring, cursor)
+            cursor = advance(cursor, ring.used)
 
 
 @gluon.jit
 def multiply(ring: Ring, weight: Source, work: Work, ending: Ending, SLICE: gl.constexpr) -> None:
-    cursor = Cursor(gl.to_tensor(0), gl.to_tensor(0))
+    cursor = reading_cursor()
     unit = first_unit(work)
     while unit < count_units(work):
         piece = piece_at(work, unit)
@@ -169,10 +159,10 @@ def accumulate(
             right = x.slice(n * SLICE, SLICE, 1).permute([1, 0])
             acc = warpgroup_mma_wait(1, deps=[warpgroup_mma(left, right, acc, is_async=True)])
             if n == 0:
-                release_previous(ring, cursor, step > piece.first)
-        cursor = advance(ring, cursor)
+                release_previous(cursor, ring.used, step > piece.first)
+        cursor = advance(cursor, ring.used)
     acc = warpgroup_mma_wait(0, deps=[acc])
-    release_previous(ring, cursor, True)
+    release_previous(cursor, ring.used, True)
     return acc, cursor
 
 
@@ -184,19 +174,11 @@ def stage_scales(ring: Ring, weight: Source, piece: Piece, step: gl.tensor, SLIC
     RUNS: gl.constexpr = run_layout(CHANNELS, SLICE // 16, gl.num_warps())
     scales = ()
     for first in gl.static_range(0, DEPTH, SLICE):
-        if weight.scales is None:
+        if weight.FORMAT == "plain" or weight.FORMAT == "int8":
             scales = scales + (step,)  # a stand-in: Triton has no None in a tuple
         else:
             scales = scales + (fetch_scales(weight, piece.n_tile * CHANNELS, step * DEPTH + first, RUNS),)
     return scales
-
-
-@gluon.jit
-def release_previous(ring: Ring, cursor: Cursor, pred: gl.tensor) -> None:
-    barrier()  # one thread arrives for all warps
-    mbarrier.arrive(
-        ring.used.index(gl.where(cursor.stage == 0, ring.x.shape[0], cursor.stage) - 1), pred=pred
-    )
 
 
 @gluon.jit

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.gemm.problem import PLAIN, Problem, View
+from tilewright.gemm.problem import PLAIN, Problem
 from tilewright.gemm.schedule import SHORTEST_PIECE, Schedule, element_bytes, make_schedule
-from tilewright.runtime.device import Device
-from tilewright.runtime.tensors import VECTOR_BYTES, cdiv
+from tilewright.runtime.device import HOPPER_SHARED_BYTES, Device
+from tilewright.runtime.tensors import VECTOR_BYTES, View, cdiv
 
-SHARED_BYTES = 228 << 10
-"""Of a multiprocessor."""
 FULL_ENOUGH = 0.8
 """If whole tiles keep this much of the chip busy, splitting K gains less than it costs."""
 
@@ -82,7 +80,7 @@ def plan(problem: Problem, device: Device) -> HopperPlan:
     schedule = make_schedule(problem, device, tile[:3], *divide(problem, tile, slots), tile.resident, 2)
     stage_bytes = int(tile.depth * (2 * tile.rows + element_bytes(problem.weight) * tile.channels))
     # The epilogue transposes 4 KiB for each warpgroup, and the driver and the barriers take up to 2 KiB.
-    spare_bytes = SHARED_BYTES // tile.resident - 4096 * tile.warpgroups - 2048
+    spare_bytes = HOPPER_SHARED_BYTES // tile.resident - 4096 * tile.warpgroups - 2048
 
     x, in_order = problem.x.codes, problem.weight.format == PLAIN
     readable = x.spec.dtype == problem.product_dtype and tma_can_read(x)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.gemm.stages.ending import Ending, finish_tile
+from tilewright.epilogues.ending import Ending, finish_tile
 from tilewright.gemm.stages.factors import Source, load_codes, load_scales, load_tile
 from tilewright.gemm.stages.work import Work, piece_at
 

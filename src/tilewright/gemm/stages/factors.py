@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.gemm.stages.matrices import Matrix, pointers
+from tilewright.runtime.matrices import Matrix, pointers
 
 
 class Source(NamedTuple):
@@ -35,6 +35,11 @@ def load_tile(source: Source, row: tl.tensor, step: tl.tensor, DEPTH: tl.constex
         group = step * DEPTH // 128 + tl.arange(0, 1)[None, :]
         scales = tl.load(pointers(source.scales, row, group), row < source.rows, 0.0)
         return scale(elements.to(tl.float32), scales.to(tl.float32), DEPTH)
+    elif source.FORMAT == "int8":
+        # Transposed, or Triton gives x's copy this one's run of 16 elements, and x touches twice the sectors.
+        column = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+        inside = (source.rows > row.T) & (column < source.vectors * source.VECTOR)
+        return tl.load(pointers(source.codes, row.T, column), inside, 0).T
     else:
         return load_codes(source, row, step, DEPTH)
 

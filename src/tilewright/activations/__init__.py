@@ -1,0 +1,1 @@
+"""Snake as a pass of its own, for where no convolution comes before it."""

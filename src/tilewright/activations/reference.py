@@ -1,0 +1,36 @@
+"""Snake in plain PyTorch: the specification, and the `torch` backend."""
+
+import torch
+from torch import Tensor
+
+from tilewright.epilogues import ops
+from tilewright.epilogues.reference import sine_ratio
+
+
+def snake(x: Tensor, alpha: Tensor, beta: Tensor | None, logscale: bool) -> Tensor:
+    """In float32, or in float64 if x is."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    result = ops.snake(x.to(wide), alpha.to(wide), None if beta is None else beta.to(wide), logscale=logscale)
+    return result.to(x.dtype)
+
+
+def gradients(dy: Tensor, x: Tensor, alpha: Tensor, beta: Tensor | None, logscale: bool) -> list[Tensor]:
+    """Those of x, alpha and, if there is one, beta. They can be differentiated again."""
+    given = [x, alpha] if beta is None else [x, alpha, beta]
+    value, a, *rest = (t.to(torch.promote_types(x.dtype, torch.float32)) for t in given)
+    a = a.exp() if logscale else a
+    angle = a * value
+    if beta is None:
+        ratio = sine_ratio(angle)
+        slopes = [1 + (2 * angle).sin(), value.square() * ratio * (2 * angle.cos() - ratio)]
+    else:
+        b = rest[0].exp() if logscale else rest[0]
+        gain = 1 / (b + 1e-9)
+        swing = gain * (2 * angle).sin()
+        slopes = [
+            1 + a * swing,
+            value * swing,
+            -gain * angle.sin().square() * (gain * b if logscale else gain),
+        ]
+    slopes[1] = slopes[1] * a if logscale else slopes[1]
+    return [(dy * slope).sum_to_size(t.shape).to(t.dtype) for slope, t in zip(slopes, given, strict=True)]

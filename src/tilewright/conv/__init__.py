@@ -1,0 +1,1 @@
+"""One-dimensional convolutions with fused epilogues."""

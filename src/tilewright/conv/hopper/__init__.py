@@ -1,0 +1,1 @@
+"""The `hopper` backend: an implicit GEMM in Gluon, with TMA and wgmma."""

@@ -1,0 +1,25 @@
+"""Both convolutions as one `torch.library` op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.conv import dispatch, reference
+from tilewright.conv.check import check_shapes
+from tilewright.conv.problem import FIXED, Inputs, Options
+from tilewright.epilogues.op import define_op
+from tilewright.epilogues.operands import parse_graph
+
+_OPTIONS = (
+    "bool transposed, SymInt stride, SymInt left, SymInt right, SymInt output_padding, SymInt dilation, "
+    "SymInt groups, str graph, float[]? numbers"
+)
+
+
+def _allocate(tensors: Sequence[Any], options: Options) -> list[Tensor]:
+    *batch, channels, length = check_shapes(Inputs._make(tensors[:FIXED]), options)
+    return [tensors[0].new_empty(*batch, length, channels).mT for _ in parse_graph(options.graph).outputs]
+
+
+call = define_op("convolution", Options, _OPTIONS, dispatch.run, _allocate, reference.convolve)

@@ -1,0 +1,40 @@
+"""The forms in which the kernels take their operands, and the scratch that holds them.
+
+PyTorch keeps a weight's taps innermost, where no tensor core can use them. So every call packs the weight
+as [taps, groups, its first axis, its second axis], which takes a few microseconds and cannot go stale. The
+input is read where it is if it is channels-last, and is otherwise copied so. Both are padded with zeros.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.conv.problem import Problem
+from tilewright.runtime.tensors import SCRATCH_ALIGNMENT, round_up
+
+
+@dataclass(frozen=True)
+class Packing:
+    in_channels: int
+    out_channels: int
+    """Both are those of one group, padded."""
+    staged_length: int
+    """Of the input's copy, or 0 if there is none."""
+    weight_bytes: int
+    """They start the scratch buffer, and the input's copy follows."""
+    size: int
+
+
+def choose_depth(problem: Problem, deepest: int) -> int:
+    """The input channels in one step of a product: as many as need no padding."""
+    depths = [depth for depth in (64, 32, 16) if depth <= deepest and problem.in_channels % depth == 0]
+    return depths[0] if depths else min(16 if problem.in_channels < 16 else 32, deepest)
+
+
+def make_packing(
+    problem: Problem, in_multiple: int, out_multiple: int, in_place: bool, period: int = 1
+) -> Packing:
+    """`in_place`: whether the kernel can read the input as it is. A copy has whole `period`s of time."""
+    channels = round_up(problem.in_channels, in_multiple), round_up(problem.out_channels, out_multiple)
+    row_bytes = problem.options.groups * channels[0] * problem.dtype.itemsize
+    weight_bytes = round_up(problem.taps * channels[1] * row_bytes, SCRATCH_ALIGNMENT)
+    length = 0 if in_place and channels[0] == problem.in_channels else round_up(problem.length, period)
+    return Packing(*channels, length, weight_bytes, weight_bytes + problem.batch * length * row_bytes)

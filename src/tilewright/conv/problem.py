@@ -1,0 +1,102 @@
+"""The frozen description of one convolution, and the tensors that go with it."""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from tilewright.epilogues.graph import Graph
+from tilewright.runtime.tensors import View
+
+T = TypeVar("T")
+
+
+class Inputs(NamedTuple, Generic[T]):
+    """A call's tensors, or their specs. The epilogue's operands follow them, with None for a number."""
+
+    x: T
+    weight: T
+    magnitude: T | None
+    """Of weight norm: each `weight[i]` is scaled to the norm `magnitude[i]`."""
+    bias: T | None
+
+
+FIXED = len(Inputs._fields)
+X, WEIGHT, MAGNITUDE, BIAS = range(FIXED)
+
+
+class Options(NamedTuple):
+    transposed: bool
+    stride: int
+    left: int
+    right: int
+    """A convolution pads its input by `left` and `right`; a transposed one crops its output."""
+    output_padding: int
+    dilation: int
+    groups: int
+    graph: str
+    numbers: tuple[float, ...]
+    """The epilogue's operands that are no tensors."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Its views are [batch, time, channels], whatever their strides."""
+
+    x: View
+    weight: View
+    """As PyTorch has it, with the taps last."""
+    magnitude: View | None
+    options: Options
+    in_channels: int
+    out_channels: int
+    """Both are those of one group."""
+    out_shape: tuple[int, ...]
+    graph: Graph
+    """The bias, and then the user's epilogue."""
+    operands: tuple[View | float, ...]
+    tf32: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.spec.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.spec.dtype
+
+    @property
+    def batch(self) -> int:
+        return self.x.spec.shape[0]
+
+    @property
+    def length(self) -> int:
+        return self.x.spec.shape[1]
+
+    @property
+    def out_length(self) -> int:
+        return self.out_shape[-1]
+
+    @property
+    def taps(self) -> int:
+        return self.weight.spec.shape[2]
+
+    @property
+    def in_stride(self) -> int:
+        """Between the inputs of neighbouring rows of a tile."""
+        return 1 if self.options.transposed else self.options.stride
+
+    @property
+    def phases(self) -> int:
+        """Outputs this far apart use the same taps, and are neighbouring rows of a tile."""
+        return self.options.stride if self.options.transposed else 1
+
+    def why_no_kernel(self) -> str | None:
+        views = [view for view in (self.x, self.magnitude, *self.operands) if isinstance(view, View)]
+        if any(view.spec.dtype == torch.float64 for view in views):
+            return "has no float64 arithmetic"
+        options = self.options
+        reach = options.left + options.right + options.dilation * self.taps + 512 * options.stride
+        if max(self.length, self.out_length) + reach >= 1 << 31:
+            return "counts time in 32 bits"
+        return None

@@ -1,0 +1,104 @@
+"""From a tile of float32 sums to memory, through the epilogue."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.epilogues.device import evaluate, output_of
+from tilewright.epilogues.graph import Graph
+from tilewright.runtime.matrices import Matrix, in_vectors, matrix, pointers
+from tilewright.runtime.tensors import Buffer, View
+
+
+class Ending(NamedTuple):
+    numbers: tuple[float, ...]
+    operands: tuple[Matrix, ...]
+    outputs: tuple[tl.tensor, ...]
+    """Each is [planes, rows, channels], contiguous."""
+    rows: int
+    vectors: int
+    """Of channels in a row."""
+    VECTOR: tl.constexpr
+    GRAPH: tl.constexpr
+    PLACES: tl.constexpr
+
+
+@dataclass(frozen=True)
+class Places:
+    indices: tuple[int, ...]
+    """For each of the graph's operands: its index in `operands`, or `~index` in `numbers`."""
+
+
+def make_ending(
+    graph: Graph,
+    operands: Sequence[View | float],
+    outputs: list[Buffer],
+    rows: int,
+    channels: int,
+    groups: int = 1,
+) -> Ending:
+    """There are `channels` in each group."""
+    numbers: list[float] = []
+    matrices: list[Matrix] = []
+    places = []
+    for operand in operands:
+        if isinstance(operand, View):
+            places.append(len(matrices))
+            matrices.append(matrix(operand, broadcast=True))
+        else:
+            places.append(~len(numbers))
+            numbers.append(operand)
+    vectors, width = in_vectors(channels, outputs[0].dtype)
+    constants = width, tl.constexpr(graph), tl.constexpr(Places(tuple(places)))
+    return Ending(tuple(numbers), tuple(matrices), tuple(outputs), rows, groups * vectors, *constants)
+
+
+@triton.constexpr_function
+def count_operands(places: Places) -> int:
+    return len(places.indices)
+
+
+@triton.constexpr_function
+def place_of(places: Places, operand: int) -> int:
+    return places.indices[operand]
+
+
+@triton.jit
+def finish_tile(
+    ending: Ending, acc: tl.tensor, plane: tl.tensor, row: tl.tensor, column: tl.tensor, end: tl.tensor = None
+) -> None:
+    """`row` is a column of indices, and `column` a row of them. Columns from `end` on are left out."""
+    columns = ending.vectors * ending.VECTOR
+    in_rows, in_columns = row < ending.rows, column < (columns if end is None else end)
+    values = (acc,)
+    for n in tl.static_range(count_operands(ending.PLACES)):
+        if place_of(ending.PLACES, n) < 0:
+            values = values + (tl.cast(ending.numbers[~place_of(ending.PLACES, n)], tl.float32),)
+        else:
+            values = values + (
+                load(ending.operands[place_of(ending.PLACES, n)], plane, row, column, in_rows, in_columns),
+            )
+    values = evaluate(ending.GRAPH, values)
+    offset = (plane * ending.rows + row) * columns + column
+    for n in tl.static_range(len(ending.outputs)):
+        tl.store(ending.outputs[n] + offset, values[output_of(ending.GRAPH, n)], in_rows & in_columns)
+
+
+@triton.jit
+def load(
+    operand: Matrix,
+    plane: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    in_rows: tl.tensor,
+    in_columns: tl.tensor,
+) -> tl.tensor:
+    mask = True
+    if operand.pitch is not None:
+        mask = in_rows
+    if operand.step is not None:
+        mask = in_columns & mask
+    return tl.load(pointers(operand, row, column, plane), mask).to(tl.float32)

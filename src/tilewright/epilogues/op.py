@@ -1,0 +1,65 @@
+"""An op with an epilogue as a `torch.library` op, for `torch.compile`, tracing and autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.runtime.modes import is_traced, wants_gradient
+
+Function = Callable[[Sequence[Any], Any], list[Tensor]]
+"""Of a call's tensors, any of which but the first can be None, and its options."""
+
+
+def define_op(
+    name: str,
+    options_type: Any,
+    options_schema: str,
+    run: Callable[[Sequence[Any], Any, str], list[Tensor]],
+    allocate: Function,
+    reference: Function,
+) -> Callable[[Sequence[Any], Any, str], list[Tensor]]:
+    """Returns `run`, made traceable and differentiable. Eager calls bypass the dispatcher.
+
+    The options are a named tuple with the fields of `options_schema`. One is the epilogue's `numbers`.
+    """
+
+    def unpack(given: Sequence[Tensor], present: list[bool], *args: Any) -> tuple[list[Any], Any, str]:
+        remaining, options = iter(given), options_type(*args[:-1])
+        tensors = [next(remaining) if here else None for here in present]
+        return tensors, options._replace(numbers=tuple(options.numbers or ())), args[-1]
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[0])
+        ctx.rest = inputs[1:]
+
+    def differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+        """Runs the reference again, and differentiates that."""
+        given, wanted = ctx.saved_tensors, ctx.needs_input_grad[0]
+
+        def outputs(*varied: Tensor) -> list[Tensor]:
+            remaining = iter(varied)
+            tensors = [next(remaining) if want else x for x, want in zip(given, wanted, strict=True)]
+            return reference(*unpack(tensors, *ctx.rest)[:2])
+
+        pull_back = torch.func.vjp(outputs, *(x for x, want in zip(given, wanted, strict=True) if want))[1]
+        found = iter(pull_back(list(gradients)))
+        return [next(found) if want else None for want in wanted], *[None] * len(ctx.rest)
+
+    schema = f"(Tensor[] given, bool[] present, {options_schema}, str backend) -> Tensor[]"
+    op = torch.library.custom_op(
+        f"tilewright::{name}", lambda *args: run(*unpack(*args)), mutates_args=(), schema=schema
+    )
+    op.register_fake(lambda *args: allocate(*unpack(*args)[:2]))
+    op.register_autograd(differentiate, setup_context=remember)
+
+    def call(tensors: Sequence[Any], options: Any, backend: str) -> list[Tensor]:
+        if not (wants_gradient(tensors) or is_traced(tensors[0])):
+            return run(tensors, options, backend)
+        given, present = [x for x in tensors if x is not None], [x is not None for x in tensors]
+        # Autograd takes an empty list for one of tensors.
+        fields = [None if isinstance(x, tuple) and not x else x for x in options]
+        return op(given, present, *fields, backend)
+
+    return call

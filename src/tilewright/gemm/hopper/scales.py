@@ -1,0 +1,49 @@
+"""Fetches the weights' scales. Their rows are too narrow for TMA, so they go straight to registers."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.gemm.stages.factors import Source
+from tilewright.runtime.matrices import pointers
+
+
+@gluon.jit
+def fetch_scales(
+    weight: Source, first_channel: gl.tensor, first_k: gl.tensor, RUNS: gl.constexpr
+) -> gl.tensor:
+    """The bits of each thread's scale in the slice that starts at `first_k`, as [channels, 4]."""
+    layout: gl.constexpr = gl.SliceLayout(2, RUNS)
+    channel = first_channel + gl.arange(0, RUNS.shape[0], gl.SliceLayout(1, layout))[:, None]
+    k = first_k + 4 * RUNS.shape[2] * gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
+    source = scale_at(weight, channel, k)
+    LOAD: gl.constexpr = load_instruction(source.dtype.element_ty.primitive_bitwidth)
+    return gl.inline_asm_elementwise(LOAD, "=r,l", [source], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def load_instruction(bits: int) -> str:
+    """The hint brings a row's later scales to L2. Marked `.nc`, the load would sink to its use."""
+    return f"ld.global.L2::256B.u{bits} $0, [$1];"
+
+
+@gluon.jit
+def prefetch_scales(
+    weight: Source, first_channel: gl.tensor, first_k: gl.tensor, end_k: gl.tensor, CHANNELS: gl.constexpr
+) -> None:
+    """One warp brings a piece's scales to L2. Its loops stay rolled, since it has few registers."""
+    SPAN: gl.constexpr = 2048  # elements under 64 bytes of scales, or fewer
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [1, 1], [1, 0])
+    for left in range(first_k, end_k, 4 * SPAN):
+        k = gl.minimum(left + SPAN * gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :], end_k - 1)
+        for top in range(first_channel, gl.minimum(first_channel + CHANNELS, weight.rows).to(gl.int32), 8):
+            source = scale_at(weight, top + gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None], k)
+            gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [source], gl.int32, False, 1)
+
+
+@gluon.jit
+def scale_at(weight: Source, channel: gl.tensor, k: gl.tensor) -> gl.tensor:
+    """Past the matrix, the nearest scale stands in; the activations are 0 there, or the sums unused."""
+    GROUP: gl.constexpr = 32 if weight.FORMAT == "mxfp4" else 128
+    CODES: gl.constexpr = 16  # to a scale, in both formats
+    last_group = (weight.vectors * weight.VECTOR).to(gl.int32) // CODES - 1
+    return pointers(weight.scales, gl.minimum(channel, weight.rows - 1), gl.minimum(k // GROUP, last_group))
