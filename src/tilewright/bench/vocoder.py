@@ -154,7 +154,11 @@ def layer_rivals(layer: Layer, device: torch.device) -> tuple[dict[str, Callable
         return partial(conv_transpose1d if transposed else conv1d, x, weight, bias, **options, epilogue=fused)
 
     tensors = x, weight, bias, alpha, skip
-    calls: dict[str, Callable[[], Tensor]] = {OURS: ours(x_last, skip_last), OURS_FIRST: ours(x, skip), "eager": partial(stock, *tensors)}
+    calls: dict[str, Callable[[], Tensor]] = {
+        OURS: ours(x_last, skip_last),
+        OURS_FIRST: ours(x, skip),
+        "eager": partial(stock, *tensors),
+    }
     calls |= {"compiled": partial(compiled, *tensors), "compiled tail": cudnn}
     return calls, stock(x.float(), weight.float(), bias.float(), alpha.float(), skip)
 
