@@ -84,15 +84,29 @@ def test_meta_tensors_give_shapes():
     assert (out.shape, state.shape, out.is_meta) == ((1, 25, 2, 128), (2, 2, 128, 128), True)
 
 
-@pytest.mark.parametrize("name", ["q", "A_log", "initial_state"])
-def test_a_gradient_is_refused_but_the_forward_pass_runs(name):
+def test_a_gradient_beside_intermediate_states_is_refused_but_the_forward_pass_runs():
     case = raw_case([20])
-    want = run(case, "auto")
-    case[name].requires_grad_()
-    out, state = run(case, "auto")
-    assert_identical((out, state), want)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
+    want = run(case, "auto", return_intermediate_states=True)
+    case["q"].requires_grad_()
+    got = run(case, "auto", return_intermediate_states=True)
+    assert_identical(got, want)
+    with pytest.raises(NotImplementedError, match="no backward pass with return_intermediate_states"):
+        got[2].sum().backward()
+
+
+def test_a_second_derivative_is_refused():
+    case = raw_case([20])
+    q, v = case["q"].requires_grad_(), case["v"].requires_grad_()
+    [d_q] = torch.autograd.grad(run(case, "auto")[0].sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        torch.autograd.grad(d_q.sum(), v)
+
+
+def test_opcheck_passes_with_gradients():
+    case = raw_case([20, 5])
+    for name in ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state"):
+        case[name].requires_grad_()
+    assert_passes_opcheck(lambda: run(case, "auto"))
 
 
 def test_a_forward_mode_gradient_is_refused():

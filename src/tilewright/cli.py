@@ -9,7 +9,7 @@ from types import ModuleType
 
 import torch
 
-from tilewright.bench import linear, passes, peers, serving, timing, vocoder
+from tilewright.bench import linear, passes, peers, serving, timing, training, vocoder
 from tilewright.bench.chart import draw_chart
 from tilewright.bench.environment import versions
 from tilewright.bench.kda import TOLERANCE, run_benchmark
@@ -55,6 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     kda.add_argument("--shapes", nargs="+", choices=SHAPES, help="default: all on a GPU, the first on a CPU")
     kda.add_argument("--gates", nargs="+", choices=GATES, default=list(GATES), help="default: all")
     kda.add_argument("--peers", nargs="*", choices=peers.PEERS, help="default: all that are installed")
+    about = "time forward and backward together, beside FLA; on a GPU, three shapes by default"
+    kda.add_argument("--train", action="store_true", help=about)
     kda.set_defaults(command=bench_kda)
     for name, module, about in (
         ("serving", serving, "KDA as servers call it: host time, decode, pools, short sequences and a layer"),
@@ -115,6 +117,8 @@ def bench_kda(args: argparse.Namespace) -> int:
     chosen_peers = installed if args.peers is None else args.peers
     if missing := [name for name in chosen_peers if name not in installed]:
         raise UsageError(f"{', '.join(missing)}: {'not installed' if on_gpu else 'peers need a GPU'}")
+    if args.train:
+        return _bench_training(args, "fla" in chosen_peers, device)
     json_path, chart_path = _new_files(args.output, "kda.json", "kda.svg")
 
     _progress(f"Peers: {', '.join(chosen_peers) or 'none'}.")
@@ -127,6 +131,20 @@ def bench_kda(args: argparse.Namespace) -> int:
     chart_path.write_text(draw_chart(report), encoding="utf-8")
     _progress(f"Wrote {json_path} and {chart_path}.")
     return 0 if all(row.results[OURS].status == "ok" for row in report.rows) else 1
+
+
+def _bench_training(args: argparse.Namespace, with_fla: bool, device: torch.device) -> int:
+    if others := [name for name in args.peers or [] if name != "fla"]:
+        raise UsageError(f"{', '.join(others)}: --train takes no peer but fla")
+    [json_path] = _new_files(args.output, "training.json")
+    if with_fla:
+        _progress("FLA autotunes for some minutes on its first run.")
+    shapes = args.shapes or training.DEFAULT_SHAPES[: None if device.type == "cuda" else 1]
+    report = training.run_benchmark(shapes, args.gates, with_fla, args.backend, device, _progress)
+    print(report.to_markdown())
+    json_path.write_text(report.to_json(), encoding="utf-8")
+    _progress(f"Wrote {json_path}.")
+    return 0 if all(row.results[OURS].us for row in report.rows) else 1
 
 
 def bench_on_gpu(args: argparse.Namespace) -> int:

@@ -63,13 +63,12 @@ def test_decode_runs_on_tilewright(state_v_first, caplog):
 
 
 @pytest.mark.parametrize("name", ["q", "A_log"])
-def test_fla_serves_a_call_that_needs_gradients(name, own_prefill, caplog):
+def test_gradients_come_from_tilewright(name, own_prefill):
     case = raw_case([70])
-    case[name].requires_grad_()
-    assert kda.chunk_kda(**case) is own_prefill.return_value
-    assert "FLA's own kernels, since it needs gradients" in caplog.text
-    with torch.no_grad():
-        assert torch.equal(kda.chunk_kda(**case)[0], run(case, "auto")[0])
+    leaf = case[name].requires_grad_()
+    outs = kda.chunk_kda(**case)[0], run(case, "auto")[0]
+    assert_identical(*(torch.autograd.grad(out.sum(), leaf) for out in outs))
+    assert not own_prefill.called
 
 
 def test_fla_serves_context_parallelism_and_wide_heads(own_prefill):

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import logging
 import math
 
 import pytest
@@ -183,19 +182,14 @@ def test_a_collated_batch_is_kept_apart_unless_the_model_masks_it(models):
         assert error(ours(**batch, use_cache=False).logits[:, 30:], want) <= TOLERANCE
 
 
-def test_gradients_are_the_stock_models(caplog, kernel_calls):
-    from tilewright.runtime.backends import announce
-
-    announce.cache_clear()
+def test_gradients_are_the_stock_models(kernel_calls):
     stock = stock_model()
     ours = tw.accelerate(copy.deepcopy(stock))
-    with caplog.at_level(logging.INFO, "tilewright"):
-        for model in (stock, ours):
-            model(prompt(1, 20), labels=prompt(1, 20), use_cache=False).loss.backward()
-    assert not kernel_calls
-    assert "stock kernel, for its gradients" in caplog.text
+    for model in (stock, ours):
+        model(prompt(1, 20), labels=prompt(1, 20), use_cache=False).loss.backward()
+    assert kernel_calls == [False, False]
     for got, want in zip(ours.parameters(), stock.parameters(), strict=True):
-        torch.testing.assert_close(got.grad, want.grad, equal_nan=False)
+        assert error(got.grad, want.grad) <= TOLERANCE
 
 
 @torch.no_grad()

@@ -12,7 +12,6 @@ from tilewright.integrations.hosts import announce
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
 from tilewright.kda.portable.plan import LARGEST_DIM
 from tilewright.runtime.device import describe_device
-from tilewright.runtime.modes import wants_gradient
 
 __all__ = ["register"]
 
@@ -70,8 +69,6 @@ def _decode(
 
 
 def _verify(function: str, call: dict[str, Any]) -> Verdict:
-    if wants_gradient([x for x in call.values() if isinstance(x, Tensor)]):
-        return _decline(function, "it needs gradients")
     device = describe_device(call["q"].device)
     if device.arch != "cpu" and (reason := device.why_no_portable_kernels()):
         return _decline(function, f"Tilewright {reason}")

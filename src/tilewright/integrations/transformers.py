@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from tilewright.integrations.hosts import announce, replace_forward
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
-from tilewright.runtime.modes import wants_gradient
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "chunk_kimi_delta_attention": chunk_kda,
@@ -101,22 +100,16 @@ def _rebind(function: Any) -> Callable[..., Tensor]:
     if inner := getattr(function, "__wrapped__", None):
         closure = tuple(types.CellType(_rebind(inner)) if c.cell_contents is inner else c for c in closure)
     else:
-        scope = scope | {name: functools.partial(_attend, name, scope[name]) for name in KERNELS}
+        scope = scope | {name: functools.partial(_attend, name) for name in KERNELS}
         del scope["__name__"]  # or torch.compile would look the names up in the original module
     copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-def _attend(name: str, stock: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Any:
+def _attend(name: str, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Any:
     """The model's own keywords arrive here too."""
-    tensors = (q, k, v, kwargs["g"], kwargs["beta"], kwargs["initial_state"])
-    needs_gradient = wants_gradient(tensors)
     if not torch.compiler.is_compiling():
-        announce(
-            f"{name} runs on {'the stock kernel, for its gradients' if needs_gradient else 'Tilewright'}"
-        )
-    if needs_gradient:
-        return stock(q, k, v, **kwargs)
-    names = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
-    return KERNELS[name](*tensors[:5], **{option: kwargs[option] for option in names})
+        announce(f"{name} runs on Tilewright")
+    names = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
+    return KERNELS[name](q, k, v, **{option: kwargs[option] for option in names})

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.kda import op
 from tilewright.kda.check import check_boundaries, check_types
+from tilewright.kda.parallel import exchange
 from tilewright.kda.problem import Inputs, Options
 from tilewright.runtime.tensors import cdiv
 
@@ -58,12 +59,16 @@ def chunk_kda(
     out: Tensor | None = None,
     backend: str = "auto",
     batch_invariant: bool = False,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> tuple[Any, ...]:
     """Kimi Delta Attention over whole sequences, with the signature and meaning of FLA 0.6's `chunk_kda`.
 
     For each value head and token, with a state `S` of shape [K, V]:
 
         S = diag(exp(g)) S;    S += k (beta (v - S^T k))^T;    o = scale S^T q
+
+    Gradients flow from the output and the final states to q, k, v, g, beta, `A_log`, `dt_bias` and
+    `initial_state`, unless the call has a buffer to write or returns intermediate states.
 
     Args:
         q, k: [B, T, H, K].
@@ -96,6 +101,8 @@ def chunk_kda(
         out: The buffer for the output.
         backend: "auto" for the fastest that takes the call, "triton" or "torch".
         batch_invariant: Ask that a sequence's bits do not depend on the rest of its batch.
+        process_group: Its ranks hold consecutive parts of each sequence, and all make this call. The
+            initial and the final states are those of the whole sequences.
         safe_gate, disable_recompute, max_num_seqs: Hints for FLA's kernels. They change no result.
 
     Returns:
@@ -103,7 +110,7 @@ def chunk_kda(
         if they were asked for.
     """
     if cp_context is not None:
-        raise NotImplementedError("cp_context is not supported: Tilewright has no context parallelism yet")
+        raise NotImplementedError("cp_context is not supported: for context parallelism, pass process_group")
     if safe_gate and use_gate_in_kernel and lower_bound is None:
         raise ValueError(
             "safe_gate with use_gate_in_kernel means the bounded gate, so it needs a lower_bound"
@@ -126,6 +133,8 @@ def chunk_kda(
         chunk_size if return_intermediate_states else 0,
         batch_invariant=bool(batch_invariant),
     )
+    if process_group is not None:
+        return exchange.call(inputs, options, backend, process_group)
     if not return_intermediate_states:
         return op.call(inputs, options, backend, 0)[:2]
 

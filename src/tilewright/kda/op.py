@@ -1,14 +1,17 @@
 """KDA as `torch.library` ops, for `torch.compile`, tracing and autograd. Plain eager calls bypass them.
 
-`tilewright::kda` is functional. `tilewright::kda_` also takes the buffers that a caller hands over.
+`tilewright::kda` is functional. `tilewright::kda_` also takes the buffers that a caller hands over, and so
+has no gradient. `tilewright::kda_backward` returns one for each tensor of `DIFFERENTIABLE` that is there.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.kda import dispatch
+from tilewright.kda.backward import dispatch as backward
+from tilewright.kda.backward.task import Gradients
 from tilewright.kda.check import check, check_types
 from tilewright.kda.problem import Inputs, Options
 from tilewright.runtime.modes import is_traced, wants_gradient
@@ -28,7 +31,7 @@ _BUFFERS = "Tensor(a!)? pool, Tensor(b!)? snapshot_states, Tensor(c!)? out"
 _RESULTS = "(Tensor, Tensor, Tensor)"
 _READ_ONLY = Inputs._fields.index("snapshot_states")
 
-_NO_BACKWARD = "Tilewright's KDA has no backward pass yet: run it under torch.no_grad()"
+_NO_BACKWARD = "KDA has no backward pass with {}: leave that out, or run the call under torch.no_grad()"
 
 
 def call(inputs: Inputs[Tensor], options: Options, backend: str, history_entries: int) -> dispatch.Results:
@@ -48,7 +51,8 @@ def call(inputs: Inputs[Tensor], options: Options, backend: str, history_entries
     if pool is None and inputs.snapshot_states is None and inputs.out is None:
         out, final_state, history = kda(*args)
     elif differentiated:
-        raise NotImplementedError(_NO_BACKWARD)  # now, since a buffer cannot remember to refuse later
+        # Now, since a buffer cannot remember to refuse later.
+        raise NotImplementedError(_NO_BACKWARD.format("state_indices, snapshot_states or out"))
     else:
         out, final_state, history = kda_(pool, inputs.snapshot_states, inputs.out, *args)
     return (
@@ -56,6 +60,19 @@ def call(inputs: Inputs[Tensor], options: Options, backend: str, history_entries
         final_state if options.output_final_state and pool is None else None,
         history if options.history_spacing else None,
     )
+
+
+def differentiate(
+    inputs: Inputs[Tensor],
+    options: Options,
+    backend: str,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    state_only: bool = False,
+) -> Gradients:
+    """`backward.run`, through its op."""
+    found = kda_backward(d_out, d_final, state_only, *inputs[:_READ_ONLY], *options, backend, 0)
+    return dict(zip(backward.wanted(inputs, state_only), found, strict=True))
 
 
 def _unpack(
@@ -90,8 +107,27 @@ def _infer_shapes(*args: Any) -> tuple[Tensor, ...]:
     return _returned(inputs, out, final_state, history)
 
 
-def _refuse_gradient(context: Any, *gradients: Tensor) -> NoReturn:
-    raise NotImplementedError(_NO_BACKWARD)
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:_READ_ONLY])
+    ctx.rest = inputs[_READ_ONLY:]
+
+
+def _backward(ctx: Any, d_out: Tensor, d_final: Tensor, d_history: Tensor) -> tuple[Tensor | None, ...]:
+    inputs, options, backend, _ = _unpack(None, None, None, *ctx.saved_tensors, *ctx.rest)
+    if options.history_spacing:
+        raise NotImplementedError(_NO_BACKWARD.format("return_intermediate_states"))
+    found = differentiate(inputs, options, backend, d_out, d_final if options.output_final_state else None)
+    return *map(found.get, Inputs._fields[:_READ_ONLY]), *[None] * len(ctx.rest)
+
+
+def _compute_gradients(d_out: Tensor, d_final: Tensor | None, state_only: bool, *args: Any) -> list[Tensor]:
+    inputs, options, backend, _ = _unpack(None, None, None, *args)
+    return list(backward.run(inputs, options, backend, d_out, d_final, state_only).values())
+
+
+def _infer_gradients(d_out: Tensor, d_final: Tensor | None, state_only: bool, *args: Any) -> list[Tensor]:
+    inputs = _unpack(None, None, None, *args)[0]
+    return [x.new_empty(x.shape) for x in backward.wanted(inputs, state_only).values()]
 
 
 kda = torch.library.custom_op(
@@ -101,7 +137,15 @@ kda = torch.library.custom_op(
     schema=f"({_ARGUMENTS}) -> {_RESULTS}",
 )
 kda.register_fake(lambda *args: _infer_shapes(None, None, None, *args))
-kda.register_autograd(_refuse_gradient)
+kda.register_autograd(_backward, setup_context=_save_inputs)
+
+kda_backward = torch.library.custom_op(
+    "tilewright::kda_backward",
+    _compute_gradients,
+    mutates_args=(),
+    schema=f"(Tensor d_out, Tensor? d_final, bool state_only, {_ARGUMENTS}) -> Tensor[]",
+)
+kda_backward.register_fake(_infer_gradients)
 
 kda_ = torch.library.custom_op(
     "tilewright::kda_",

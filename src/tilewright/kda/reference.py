@@ -1,6 +1,7 @@
 """KDA in plain PyTorch, token by token, in float64: the specification and the oracle.
 
-It takes `chunk_kda`'s arguments, checks nothing, and shares no code with any backend.
+It takes `chunk_kda`'s arguments, checks nothing, and shares no code with any backend. Autograd
+through it specifies the gradients.
 """
 
 import itertools
@@ -47,15 +48,17 @@ def recurrent_kda(
     if initial_state is not None:
         states.copy_(initial_state.mT if state_v_first else initial_state)
 
-    out = torch.zeros_like(v)
-    for state, (b, start, end) in zip(states, spans, strict=True):
+    out, final_states = torch.zeros_like(v), torch.empty_like(states)
+    for n, (b, start, end) in enumerate(spans):
+        state = states[n]
         for t in range(start, end):
-            state *= decay[b, t, :, :, None]
+            state = state * decay[b, t, :, :, None]
             recalled = (k[b, t, :, None, :] @ state)[:, 0]
             written = beta[b, t, :, None] * (v[b, t] - recalled)
-            state += k[b, t, :, :, None] * written[:, None, :]
+            state = torch.addcmul(state, k[b, t, :, :, None], written[:, None, :])
             out[b, t] = (q[b, t, :, None, :] @ state)[:, 0]
-    return out, states.mT if state_v_first else states
+        final_states[n] = state
+    return out, final_states.mT if state_v_first else final_states
 
 
 def log_decay(

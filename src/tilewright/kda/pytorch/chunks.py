@@ -73,10 +73,12 @@ def corners(square: torch.Tensor, size: int) -> torch.Tensor:
 
 def fade(log_decay: torch.Tensor) -> torch.Tensor:
     """`exp`, but 0 below epsilon squared. Two such factors make no subnormal, which CPUs are slow with."""
+    if log_decay.requires_grad:
+        log_decay = log_decay.clone()  # autograd keeps it, and `prepare` goes on adding to the original
     return F.hardshrink(log_decay.clamp_min(-80).exp_(), torch.finfo(log_decay.dtype).eps ** 2)
 
 
 def flush(x: torch.Tensor) -> torch.Tensor:
-    """Zeroes what is nearly subnormal."""
+    """Zeroes what is nearly subnormal. Not under autograd, where an exact zero still has a gradient."""
     limits = torch.finfo(x.dtype)
-    return F.hardshrink(x, limits.tiny / limits.eps)
+    return x if x.requires_grad else F.hardshrink(x, limits.tiny / limits.eps)

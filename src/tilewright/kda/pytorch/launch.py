@@ -31,7 +31,7 @@ def run(
     """On a GPU this reads boundaries and indices on the host, which the other backends never do."""
     if outputs.out.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{problem.name} cannot be captured in a CUDA graph on the 'torch' backend")
-    sequences = _list_sequences(problem, inputs)
+    sequences = list_sequences(problem, inputs)
     outputs.out[:, : sequences[0].start] = outputs.out[:, sequences[-1].end :] = 0
     pool = inputs.initial_state if problem.pooled else None
     with torch.autocast(outputs.out.device.type, enabled=False):
@@ -42,7 +42,7 @@ def run(
                 outputs.out[sequence.entry, sequence.start : sequence.end] = 0
 
 
-def _list_sequences(problem: Problem, inputs: Inputs[torch.Tensor]) -> list[Sequence]:
+def list_sequences(problem: Problem, inputs: Inputs[torch.Tensor]) -> list[Sequence]:
     count = problem.sequences
     if inputs.cu_seqlens is None:
         spans = [(entry, 0, problem.tokens) for entry in range(count)]
@@ -63,32 +63,39 @@ def _run_sequence(
     outputs: Outputs[torch.Tensor],
     sequence: Sequence,
 ) -> None:
-    def oriented(state: torch.Tensor) -> torch.Tensor:
-        return state.mT if problem.state_v_first else state
-
-    shape = (problem.value_heads, problem.key_dim, problem.value_dim)
-    state = outputs.out.new_zeros(shape, dtype=problem.state_dtype)
-    if inputs.initial_state is not None and sequence.has_initial_state:
-        state.copy_(oriented(inputs.initial_state[sequence.home]))
-
+    state = open_state(problem, inputs, sequence)
     snapshot, length, history, firsts = None, sequence.end - sequence.start, *outputs[2:]
     for position, chunk in _chunks(problem, plan, inputs, sequence):
         if position == sequence.snapshot_offset:
             snapshot = state
         if history is not None and firsts is not None and position % problem.history_spacing == 0:
             record = int(firsts[sequence.number]) + position // problem.history_spacing
-            history[record] = oriented(state)
+            history[record] = oriented(problem, state)
         out, state = step(state, chunk)
         token, count = sequence.start + position, min(plan.chunk, length - position)
         outputs.out[sequence.entry, token : token + count] = out[:, :count].transpose(0, 1)
 
     final = inputs.initial_state if problem.pooled else outputs.final_state
     if final is not None:
-        final[sequence.home] = oriented(state)
+        final[sequence.home] = oriented(problem, state)
     if inputs.snapshot_states is not None and sequence.snapshot_offset >= 0:
         if sequence.snapshot_offset == length and length % SNAPSHOT_STEP == 0:
             snapshot = state
-        inputs.snapshot_states[sequence.number] = torch.nan if snapshot is None else oriented(snapshot)
+        kept = torch.nan if snapshot is None else oriented(problem, snapshot)
+        inputs.snapshot_states[sequence.number] = kept
+
+
+def oriented(problem: Problem, state: torch.Tensor) -> torch.Tensor:
+    """From the caller's layout to [K, V], or back."""
+    return state.mT if problem.state_v_first else state
+
+
+def open_state(problem: Problem, inputs: Inputs[torch.Tensor], sequence: Sequence) -> torch.Tensor:
+    shape = (problem.value_heads, problem.key_dim, problem.value_dim)
+    state = inputs.q.new_zeros(shape, dtype=problem.state_dtype)
+    if inputs.initial_state is not None and sequence.has_initial_state:
+        state.copy_(oriented(problem, inputs.initial_state[sequence.home]))
+    return state
 
 
 def _chunks(
@@ -97,11 +104,15 @@ def _chunks(
     """Each chunk's position in its sequence, and its operands."""
     for first in range(sequence.start, sequence.end, plan.window):
         rows = slice(first, min(first + plan.window, sequence.end))
-        window = prepare(
-            *(_in_chunks(x, plan.chunk) for x in _activate(problem, inputs, sequence.entry, rows))
-        )
-        for position, *chunk in zip(itertools.count(first - sequence.start, plan.chunk), *window):
-            yield position, Operands(*chunk)
+        window = prepare_window(problem, plan, inputs, sequence.entry, rows)
+        yield from zip(itertools.count(first - sequence.start, plan.chunk), window)
+
+
+def prepare_window(
+    problem: Problem, plan: TorchPlan, inputs: Inputs[torch.Tensor], entry: int, rows: slice
+) -> Iterator[Operands]:
+    window = prepare(*(_in_chunks(x, plan.chunk) for x in _activate(problem, inputs, entry, rows)))
+    return itertools.starmap(Operands, zip(*(x.unbind() for x in window), strict=True))
 
 
 def _activate(problem: Problem, inputs: Inputs[torch.Tensor], entry: int, rows: slice) -> list[torch.Tensor]:

@@ -1,0 +1,80 @@
+"""Takes a backward pass through plan and launch. The plan is cached by the tensors' specs."""
+
+import functools
+
+from torch import Tensor
+
+from tilewright.kda.backward import plan as kernels
+from tilewright.kda.backward.task import DIFFERENTIABLE, Differentiator, Gradients, Task
+from tilewright.kda.check import check
+from tilewright.kda.dispatch import VECTORS
+from tilewright.kda.portable import plan as portable
+from tilewright.kda.problem import Inputs, Options
+from tilewright.kda.pytorch import gradients as pytorch_gradients
+from tilewright.kda.pytorch import plan as pytorch
+from tilewright.runtime.backends import announce, choose_among, logger
+from tilewright.runtime.cache import SpecCache
+from tilewright.runtime.device import Device, describe_device
+from tilewright.runtime.tensors import TensorSpec
+
+
+def run(
+    inputs: Inputs[Tensor],
+    options: Options,
+    backend: str,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    state_only: bool,
+) -> Gradients:
+    """Contiguous gradients, with the shapes and dtypes of their inputs. `backend` is the forward pass's."""
+    # Each kernel would pay again for channels that are not adjacent.
+    strided = [name for name in ("q", "k", "v", "g") if getattr(inputs, name).stride(-1) != 1]
+    strided += [name for name in VECTORS if getattr(inputs, name) is not None]
+    inputs = inputs._replace(**{name: getattr(inputs, name).contiguous() for name in strided})
+    d_out = d_out if d_out.stride(-1) == 1 else d_out.contiguous()
+    d_final = None if d_final is None else d_final.contiguous()
+
+    differentiate = find_differentiator((*inputs, d_out, d_final), options, backend, state_only)
+    found = differentiate(inputs, d_out, d_final)
+    if inputs.has_initial_state is not None and inputs.initial_state is not None:
+        found["initial_state"].masked_fill_(inputs.has_initial_state.view(-1, 1, 1, 1) == 0, 0)
+    return {name: found[name].view(x.shape).to(x.dtype) for name, x in wanted(inputs, state_only).items()}
+
+
+def wanted(inputs: Inputs[Tensor], state_only: bool) -> dict[str, Tensor]:
+    """The inputs that get a gradient."""
+    names = ["initial_state"] if state_only else DIFFERENTIABLE
+    return {name: x for name in names if (x := getattr(inputs, name)) is not None}
+
+
+def _find_differentiator(
+    specs: tuple[TensorSpec, ...], options: Options, backend: str, state_only: bool
+) -> Differentiator:
+    problem = check(Inputs._make(specs[:-2]), options._replace(recurrent=False))
+    if problem.tokens == 0 or problem.sequences == 0:
+        return _pass_through
+    task = Task(problem, specs[-2], specs[-1], state_only)
+    plan = choose_plan(task, describe_device(problem.specs.q.device), backend)
+    logger.debug("KDA's backward pass for an output %s is planned as %s", problem.out_shape, plan)
+    if isinstance(plan, pytorch.TorchPlan):
+        return functools.partial(pytorch_gradients.run, problem, plan)
+    from tilewright.kda.backward.launch import make_differentiator
+
+    return make_differentiator(task, plan)
+
+
+find_differentiator = SpecCache(_find_differentiator, telling=(0,))
+
+
+def choose_plan(task: Task, device: Device, backend: str) -> kernels.BackwardPlan | pytorch.TorchPlan:
+    """One set of kernels serves every GPU backend."""
+    requested = backend if backend in ("auto", "torch") else "triton"
+    name = choose_among("KDA's backward pass", requested, {"triton": portable}, task.problem, device)
+    announce(f"KDA's backward pass runs on the {name!r} backend")
+    return pytorch.plan(task.problem, device) if name == "torch" else kernels.plan(task.problem, device)
+
+
+def _pass_through(inputs: Inputs[Tensor], d_out: Tensor, d_final: Tensor | None) -> Gradients:
+    """With no tokens, the final states are the initial ones."""
+    found = {name: x.new_zeros(x.shape) for name, x in wanted(inputs, state_only=False).items()}
+    return found if d_final is None else found | {"initial_state": d_final.clone()}

@@ -1,0 +1,26 @@
+"""The frozen description of one backward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tilewright.kda.problem import Inputs, Problem
+from tilewright.runtime.tensors import TensorSpec
+
+DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state")
+"""The first fields of `Inputs`."""
+
+Gradients = dict[str, Tensor]
+"""By the name of the input."""
+Differentiator = Callable[[Inputs[Tensor], Tensor, Tensor | None], Gradients]
+"""Takes the inputs, and the gradients of the output and of the final states."""
+
+
+@dataclass(frozen=True)
+class Task:
+    problem: Problem
+    d_out: TensorSpec
+    d_final: TensorSpec | None
+    state_only: bool
+    """Whether only the initial state's gradient is wanted, which takes far less work."""

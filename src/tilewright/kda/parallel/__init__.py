@@ -1,0 +1,1 @@
+"""Context parallelism: the ranks of a process group hold consecutive parts of each sequence."""

@@ -1,0 +1,88 @@
+"""The `torch` backend's gradients: autograd through one window at a time, from the last to the first."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tilewright.kda.problem import Inputs, Problem
+from tilewright.kda.pytorch.chunks import step
+from tilewright.kda.pytorch.launch import Sequence, list_sequences, open_state, oriented, prepare_window
+from tilewright.kda.pytorch.plan import TorchPlan
+
+PER_TOKEN = ("q", "k", "v", "g", "beta")
+PER_HEAD = ("A_log", "dt_bias")
+
+
+def run(
+    problem: Problem, plan: TorchPlan, inputs: Inputs[Tensor], d_out: Tensor, d_final: Tensor | None
+) -> dict[str, Tensor]:
+    """On a GPU this reads the boundaries on the host."""
+    if d_out.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("KDA's backward pass cannot be captured in a CUDA graph on the 'torch' backend")
+    found = {name: x.new_zeros(x.shape) for name in PER_TOKEN for x in [getattr(inputs, name)]}
+    for name in PER_HEAD:
+        if (x := getattr(inputs, name)) is not None:
+            found[name] = x.new_zeros(x.shape, dtype=problem.state_dtype)
+    d_states = d_out.new_zeros(problem.state_shape, dtype=problem.state_dtype)
+    if d_final is not None:
+        d_states.copy_(d_final)
+    with torch.autocast(d_out.device.type, enabled=False):
+        for sequence in list_sequences(problem, inputs):
+            d_state = oriented(problem, d_states[sequence.number])
+            _rewind(problem, plan, inputs, sequence, d_out[sequence.entry], d_state, found)
+    return found | {"initial_state": d_states}
+
+
+def _rewind(
+    problem: Problem,
+    plan: TorchPlan,
+    inputs: Inputs[Tensor],
+    sequence: Sequence,
+    d_out: Tensor,
+    d_state: Tensor,
+    found: dict[str, Tensor],
+) -> None:
+    """Adds one sequence's gradients to `found`, and takes `d_state` from its end to its start."""
+
+    def advance(window: dict[str, Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+        outs = []
+        for chunk in prepare_window(problem, plan, inputs._replace(**window), 0, slice(None)):
+            out, state = step(state, chunk)
+            outs.append(out)
+        return torch.cat(outs, dim=1).transpose(0, 1)[: window["q"].shape[1]], state
+
+    def window_at(rows: slice) -> dict[str, Tensor]:
+        tokens = {name: getattr(inputs, name)[sequence.entry, None, rows] for name in PER_TOKEN}
+        heads = {name: getattr(inputs, name) for name in PER_HEAD if name in found}
+        return {name: x.detach().to(problem.state_dtype) for name, x in (tokens | heads).items()}
+
+    firsts = range(sequence.start, sequence.end, plan.window)
+    windows = [slice(first, min(first + plan.window, sequence.end)) for first in firsts]
+    states = [open_state(problem, inputs, sequence)]
+    for rows in windows[:-1]:
+        states.append(advance(window_at(rows), states[-1])[1])
+    for rows in reversed(windows):
+        with _recording():
+            window = {name: x.requires_grad_() for name, x in window_at(rows).items()}
+            state = states.pop().requires_grad_()
+            cotangents = d_out[rows].to(state.dtype), d_state
+            *gradients, d_entering = torch.autograd.grad(
+                advance(window, state), [*window.values(), state], cotangents
+            )
+        d_state.copy_(d_entering)
+        for name, gradient in zip(window, gradients, strict=True):
+            (found[name][sequence.entry, None, rows] if name in PER_TOKEN else found[name]).add_(gradient)
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    """Inside an op, the dispatcher skips autograd whatever the grad mode."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+        yield

@@ -1,0 +1,55 @@
+"""The backward kernels compile to the right instructions, and their scratch is bounded. Needs no GPU."""
+
+import pytest
+import torch
+from cases import raw_case
+
+from tilewright.kda.backward import dispatch
+from tilewright.kda.backward.task import Task
+from tilewright.runtime.device import Device
+
+offline = pytest.importorskip("offline", reason="needs Triton")
+absent_gpu = pytest.importorskip("absent_gpu")
+
+
+def planned(case, arch):
+    problem = offline.describe_call("chunk_kda", case | {"output_final_state": True})
+    task = Task(problem, problem.specs.v, problem.specs.initial_state, state_only=False)
+    return task, dispatch.choose_plan(task, Device("absent", arch, "3.6"), "auto")
+
+
+def build(case, arch):
+    from tilewright.kda.backward.launch import list_launches
+
+    launches = list_launches(*planned(case, arch))
+    return [offline.read_binary(offline.compile_for(x, absent_gpu.TARGETS[arch])) for x in launches]
+
+
+@absent_gpu.compiles
+def test_on_hopper_the_scans_and_the_keys_use_wgmma_and_no_product_waits_for_a_spill():
+    prepare, replay, rewind, values, keys = binaries = build(raw_case([100]), "sm_90")
+    assert prepare.instructions["HMMA"]
+    assert values.instructions["HMMA"]
+    for binary in (replay, rewind, keys):
+        assert any(loop["HGMMA"] for loop in binary.loops), binary.name
+        assert binary.instructions["LDGSTS"], binary.name
+        assert not any(loop["LDL"] + loop["STL"] for loop in binary.loops), binary.name
+    assert not any(binary.stale_descriptors for binary in binaries)
+    assert not any(binary.instructions["ATOMG"] + binary.instructions["RED"] for binary in binaries)
+    assert replay.shared_bytes + rewind.shared_bytes <= 226 << 10  # they run side by side
+
+
+@absent_gpu.compiles
+def test_on_amd_the_kernels_use_matrix_cores_and_fit():
+    for binary in build(raw_case([100]), "gfx942"):
+        assert binary.instructions["v_mfma"], binary.name
+        assert binary.shared_bytes <= 64 << 10
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens"), [(32, 8192), (96, 8192), (32, 32768), (32, 1 << 20), (4, 1 << 20)]
+)
+def test_scratch_is_a_gibibyte_or_else_that_of_eight_heads(heads, tokens):
+    x = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16).expand(1, tokens, heads, 128)
+    _, plan = planned({"q": x, "k": x, "v": x, "g": x, "beta": x[..., 0]}, "sm_90")
+    assert plan.scratch_bytes <= max(1 << 30, 8 * tokens * 3672)
