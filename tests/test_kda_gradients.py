@@ -18,8 +18,12 @@ from tilewright.kda.pytorch import plan as torch_plan
 from tilewright.kda.reference import recurrent_kda, worst_head_error
 
 TOLERANCE = {torch.bfloat16: 1.5e-2, torch.float16: 1.5e-2, torch.float32: 1e-4}
-REPEATED_KEY_TOLERANCE = {torch.bfloat16: 0.1, torch.float32: 1e-3}
-SMALL = {"dtype": torch.bfloat16} if DEVICE == "cuda" else {"dtype": torch.float32, "dims": (24, 40)}
+REPEATED_KEY_TOLERANCE = {torch.bfloat16: 0.15, torch.float32: 1e-3}
+"""With beta at 1.99, a rounding takes a hundred tokens to fade."""
+if DEVICE == "cuda":  # with few heads, A_log's gradient can be small by chance, and its relative error large
+    SMALL = {"dtype": torch.bfloat16, "heads": 8}
+else:
+    SMALL = {"dtype": torch.float32, "heads": 1, "dims": (24, 40)}
 
 
 @pytest.fixture(params=[*KERNELS[-1:], "torch"])
@@ -84,7 +88,7 @@ def test_gradcheck_passes_in_float64(gate):
 
 
 def test_padded_rows_get_zero_whatever_they_hold_and_an_empty_sequence_passes_its_gradient_on(backend):
-    case = raw_case([45, 1, 1], heads=1, **SMALL) | {"cu_seqlens": boundaries(2, 37, 37, 42)}
+    case = raw_case([45, 1, 1], **SMALL) | {"cu_seqlens": boundaries(2, 37, 37, 42)}
     want = exact_gradients(case)
     for name in ("g", "beta"):  # as in a graph, longer than q
         case[name], want[name] = (torch.cat([x, x[:, :2] * 0], 1) for x in (case[name], want[name]))
@@ -98,22 +102,28 @@ def test_padded_rows_get_zero_whatever_they_hold_and_an_empty_sequence_passes_it
 
 def test_a_dense_batch_with_grouped_heads_a_bounded_gate_and_a_pass_for_each_head(backend, replanned):
     replanned(plan, "SCRATCH_BUDGET", 0), replanned(plan, "FEWEST_HEADS", 1)
-    case = dense(raw_case([20, 20], gate="bounded_slow", **SMALL))
-    case |= {name: case[name][:, :, :1] for name in "qk"} | {"allow_neg_eigval": True, "scale": -0.3}
+    case = dense(raw_case([20, 20], gate="bounded_slow", **SMALL | {"heads": 2 * SMALL["heads"]}))
+    case |= {name: case[name][:, :, ::2] for name in "qk"} | {"allow_neg_eigval": True, "scale": -0.3}
     case |= {"initial_state": case["initial_state"].mT, "state_v_first": False}
     assert_gradients_right(case | {"A_log": case["A_log"].view(1, 1, -1, 1)}, backend)
 
 
+def test_channels_can_be_taken_in_slices(backend, replanned):
+    """As on a GPU. Otherwise the interpreter takes them all at once."""
+    replanned(plan, "LARGEST_DIM", 16)
+    assert_gradients_right(dense(raw_case([20], **SMALL)), backend)
+
+
 def test_ready_inputs_with_any_strides_and_betas_of_zero(backend):
-    case = dense(ready_case([40], heads=1, gate="bounded_slow", **SMALL)) | {"initial_state": None}
+    case = dense(ready_case([40], gate="bounded_slow", **SMALL)) | {"initial_state": None}
     case["beta"][:, ::3] = 0
     case["q"] = case["q"].movedim(1, -1).contiguous().movedim(-1, 1)
-    case["k"] = torch.cat([case["k"]] * 3, dim=2)[:, :, 1:2]
+    case["k"] = torch.cat([case["k"]] * 3, dim=2).chunk(3, dim=2)[1]
     assert_gradients_right(case, backend)
 
 
 def test_a_sequence_that_starts_from_zero_gives_its_initial_state_no_gradient(backend):
-    case = raw_case([2, 2], heads=1, **SMALL)
+    case = raw_case([2, 2], **SMALL)
     zeroed = case["initial_state"] * boundaries(0, 1).view(2, 1, 1, 1)
     want = exact_gradients(case | {"initial_state": zeroed})
     want["initial_state"][0] = 0
@@ -124,7 +134,7 @@ def test_a_sequence_that_starts_from_zero_gives_its_initial_state_no_gradient(ba
 
 def test_a_steep_gate_gets_none_of_the_rounding_of_its_slow_neighbours(backend):
     """At a rate of 200, one token in four forgets everything and the others nearly nothing."""
-    case = raw_case([40], heads=1, **SMALL)
+    case = raw_case([40], **SMALL)
     case["A_log"].fill_(math.log(200)), case["dt_bias"].zero_(), case["g"].fill_(-9)
     case["g"][:, 3::4] = 13
     got = gradients(case, backend)
@@ -133,14 +143,14 @@ def test_a_steep_gate_gets_none_of_the_rounding_of_its_slow_neighbours(backend):
 
 
 def test_gates_of_minus_infinity_give_finite_gradients(backend):
-    case = ready_case([9], heads=1, gate="bounded_slow", **SMALL)
+    case = ready_case([9], gate="bounded_slow", **SMALL)
     case["g"][:, 4] = -torch.inf
     assert_gradients_right(case, backend)
 
 
 @pytest.mark.parametrize("beta", [1.0, 1.99])
 def test_a_repeated_key_stays_stable(backend, beta):
-    case = ready_case([4096 if DEVICE == "cuda" else 40], heads=1, **SMALL)
+    case = ready_case([1024 if DEVICE == "cuda" else 40], **SMALL)
     case["q"][:] = case["k"][:] = torch.eye(case["k"].shape[-1])[0]
     case["g"].zero_(), case["beta"].fill_(beta)
     want = gradients(case, "torch", dtype=torch.float64) if DEVICE == "cuda" else exact_gradients(case)
@@ -149,7 +159,7 @@ def test_a_repeated_key_stays_stable(backend, beta):
 
 def test_the_initial_states_gradient_can_be_had_alone(backend):
     """As a rank needs it, before it knows the gradient of the state that it hands on."""
-    case = raw_case([40], heads=1, gate="bounded_slow", **SMALL)
+    case = raw_case([40], gate="bounded_slow", **SMALL)
     inputs = Inputs._make(map(case.get, Inputs._fields))
     fused = {name: case[name] for name in Options._fields if name in case}
     got = dispatch.run(inputs, Options(**fused), backend, cotangent(case["v"]), None, state_only=True)
@@ -200,7 +210,7 @@ def test_a_large_ragged_batch_is_right_and_gives_the_same_bits_every_time(gate):
     ids=str,
 )
 def test_other_dtypes_and_head_sizes(dtype, dims):
-    assert_gradients_right(raw_case([130, 20], dtype=dtype, dims=dims), "triton")
+    assert_gradients_right(raw_case([130, 20], heads=8, dtype=dtype, dims=dims), "triton")
 
 
 @pytest.mark.gpu

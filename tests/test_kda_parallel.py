@@ -19,7 +19,7 @@ from tilewright.kda.reference import recurrent_kda
 
 RANKS = 4
 if DEVICE == "cuda":  # every rank runs the kernels, on the same GPU
-    SIZES, TOLERANCE = {"dtype": torch.bfloat16}, 1.5e-2
+    SIZES, TOLERANCE = {"dtype": torch.bfloat16, "heads": 8}, 1.5e-2
 else:
     SIZES, TOLERANCE = {"dtype": torch.float64, "dims": (12, 20)}, 1e-12
 
@@ -27,7 +27,8 @@ else:
 @pytest.fixture(scope="module")
 def on_ranks(tmp_path_factory):
     """Runs `function(group, *args)` on the last `size` of the processes."""
-    context, store = multiprocessing.get_context("forkserver"), tmp_path_factory.mktemp("gloo") / "store"
+    store = tmp_path_factory.mktemp("gloo") / "store"
+    context = multiprocessing.get_context("spawn" if DEVICE == "cuda" else "forkserver")  # which imports once
     context.set_forkserver_preload(["tilewright", "torch._dynamo", "pytest"])
     pools = [ProcessPoolExecutor(1, context) for _ in range(RANKS)]
     for joined in [pool.submit(join, rank, store) for rank, pool in enumerate(pools)]:

@@ -97,7 +97,7 @@ def test_an_accelerated_kimi_linear_follows_the_stock_models_loss_curve():
 
 @pytest.fixture
 def short_shapes(monkeypatch):
-    monkeypatch.setitem(workloads.SHAPES, "h32_1x2048", (2, [70, 30]))
+    monkeypatch.setitem(workloads.SHAPES, "h32_1x2048", (8, [70, 30]))
 
 
 def test_the_benchmark_checks_every_gradient_and_times_the_step(tmp_path, capsys, short_shapes):

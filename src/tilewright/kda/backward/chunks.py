@@ -5,7 +5,6 @@ import triton.language as tl
 
 from tilewright.kda.backward import plan
 from tilewright.kda.backward.records import CHUNK, Heads
-from tilewright.kda.stages.gates import EPSILON
 from tilewright.kda.stages.sequences import Sequences, Span, sequence_at, span_of
 from tilewright.kda.stages.sequences import clear_padding as clear_output
 from tilewright.kda.stages.strided import Strided, element, tile_of
@@ -67,11 +66,6 @@ def clear_padding(
     pitch = x.strides.row * x.strides.vector
     for first in tl.static_range(0, WIDTH, SLICE):
         clear_output(sequences, element(x, 0, 0, head, first), pitch, slot, token, channel, WIDTH - first)
-
-
-@triton.jit
-def inverse_norm(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    return tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + EPSILON)
 
 
 @triton.jit

@@ -15,7 +15,6 @@ import triton.language as tl
 from tilewright.kda.backward.chunks import (
     LEVELS,
     clear_padding,
-    inverse_norm,
     is_late,
     is_live,
     load_rows,
@@ -44,7 +43,7 @@ class Targets(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Activated q and k with the lifted log decays, or the gradients of q, k and the plain log decays."""
+    """q, k and the lifted log decays, or the gradients of q, k and the plain log decays."""
 
     q: tl.tensor
     k: tl.tensor
@@ -61,41 +60,58 @@ def kda_backward_keys(
     d_out: Strided,
     targets: Targets,
 ) -> None:
-    GATE: tl.constexpr = tl.float32 if tl.float32 == scratch.dtype.element_ty else tl.float16
     chunk, head = own_chunk(sequences, heads)
     for n in tl.static_range(3):
         clear_padding(targets[n], sequences, chunk.slot, head, tiles.K, tiles.KEY_TILE)
     if chunk.start < chunk.end:
         record = record_at(scratch, tl.program_id(0), tiles)
-        channel, token = tl.arange(0, tiles.KEY_TILE)[:, None], tl.arange(0, CHUNK)[None, :]
         key_head = head.to(tl.int32) // tokens.group.to(tl.int32)
-        q = load_rows(tokens.q, chunk, key_head, token, channel, tiles.K)
-        k = load_rows(tokens.k, chunk, key_head, token, channel, tiles.K)
-        g = load_rows(tokens.gates.g, chunk, head, token, channel, tiles.K)
-        d_q, d_w, d_k, d_decay = meet_states(record, d_out, chunk, head, tiles)
-
-        q, k, live = widened(q), widened(k), is_live(chunk, token) & (channel < tiles.K)
+        for first in tl.range(0, tiles.KEY_TILE, tiles.KEY_PART, num_stages=1, disable_licm=True):
+            channel = first + tl.arange(0, tiles.KEY_PART)[:, None]
+            differentiate_part(tokens, d_out, targets, record, chunk, head, key_head, channel, tiles)
         if tokens.NORMALIZE:
-            q_factor, k_factor = inverse_norm(q, 0), inverse_norm(k, 0)
-            q, k = q * q_factor, k * k_factor
-        x = Columns(q, k, lifted_log_decay(tokens.gates, g, head, channel, live, tiles.K, GATE))
-        d = through_ends(x, d_q * tokens.scale, d_w, d_k, d_decay, record, tiles)
-        d = through_pairs(x, d, record, tiles)
+            tl.debug_barrier()  # other threads stored the rows
+            through_norm(tokens.q, targets.q, chunk, head, key_head, tiles)
+            through_norm(tokens.k, targets.k, chunk, head, key_head, tiles)
 
-        d_q, d_k = d.q, d.k
-        if tokens.NORMALIZE:
-            d_q, d_k = through_norm(q, d_q, q_factor), through_norm(k, d_k, k_factor)
-        store_rows(targets.q, chunk, head, token, channel, tiles.K, d_q)
-        store_rows(targets.k, chunk, head, token, channel, tiles.K, d_k)
-        d_g = tl.where(~live | (x.g <= FLOOR * LIFT), 0.0, d.g)
-        if tokens.gates.form != READY:
-            g = load_rows(tokens.gates.g, chunk, head, token, channel, tiles.K)  # again, to spare registers
-            log_decay = x.g.to(tl.float32) * (1 / (LIFT * LOG2_E))
-            d_g, d_rate = through_gate(tokens.gates, g, log_decay, d_g, head, channel, tiles.K)
-            shares = targets.parameters + (chunk.slot * tokens.heads + head) * (2 * tiles.K) + channel
-            tl.store(shares, tl.sum(d_rate, 1, keep_dims=True), channel < tiles.K)
-            tl.store(shares + tiles.K, tl.sum(d_g, 1, keep_dims=True), channel < tiles.K)
-        store_rows(targets.g, chunk, head, token, channel, tiles.K, d_g)
+
+@triton.jit
+def differentiate_part(
+    tokens: Tokens,
+    d_out: Strided,
+    targets: Targets,
+    record: Record,
+    chunk: Span,
+    head: tl.tensor,
+    key_head: tl.tensor,
+    channel: tl.tensor,
+    tiles: Tiles,
+) -> None:
+    """Stores the gradients of some channels, holding the norms of q and k constant."""
+    OPERAND: tl.constexpr = record.q.dtype.element_ty
+    GATE: tl.constexpr = tl.float32 if tl.float32 == OPERAND else tl.float16
+    token = tl.arange(0, CHUNK)[None, :]
+    live = is_live(chunk, token) & (channel < tiles.K)
+    q = load_rows(tokens.q, chunk, key_head, token, channel, tiles.K)
+    k = load_rows(tokens.k, chunk, key_head, token, channel, tiles.K)
+    g = load_rows(tokens.gates.g, chunk, head, token, channel, tiles.K)
+    d_q, d_w, d_k, d_decay = meet_states(record, d_out, chunk, head, channel, tiles)
+
+    x = Columns(widened(q), widened(k), lifted_log_decay(tokens.gates, g, head, channel, live, tiles.K, GATE))
+    d = through_ends(x, d_q, d_w, d_k, d_decay, OPERAND, tiles.PRECISION)
+    d = through_pairs(x, d, record, tiles)
+    store_rows(targets.q, chunk, head, token, channel, tiles.K, d.q)
+    store_rows(targets.k, chunk, head, token, channel, tiles.K, d.k)
+
+    d_g = tl.where(~live | (x.g <= FLOOR * LIFT), 0.0, d.g)
+    if tokens.gates.form != READY:
+        g = load_rows(tokens.gates.g, chunk, head, token, channel, tiles.K)  # again, to spare registers
+        log_decay = x.g.to(tl.float32) * (1 / (LIFT * LOG2_E))
+        d_g, d_rate = through_gate(tokens.gates, g, log_decay, d_g, head, channel, tiles.K)
+        shares = targets.parameters + (chunk.slot * tokens.heads + head) * (2 * tiles.K) + channel
+        tl.store(shares, tl.sum(d_rate, 1, keep_dims=True), channel < tiles.K)
+        tl.store(shares + tiles.K, tl.sum(d_g, 1, keep_dims=True), channel < tiles.K)
+    store_rows(targets.g, chunk, head, token, channel, tiles.K, d_g)
 
 
 @triton.jit
@@ -109,12 +125,14 @@ def widened(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def meet_states(
-    record: Record, d_out: Strided, chunk: Span, head: tl.tensor, tiles: Tiles
+    record: Record, d_out: Strided, chunk: Span, head: tl.tensor, channel: tl.tensor, tiles: Tiles
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The gradients of the scan's operands q, w, k and decay."""
-    channel, token = tl.arange(0, tiles.KEY_TILE)[:, None], tl.arange(0, CHUNK)[None, :]
-    d_q = tl.zeros([tiles.KEY_TILE, CHUNK], tl.float32)
-    d_w, d_k, d_decay = d_q, d_q, tl.zeros([tiles.KEY_TILE, tiles.VALUE_SLICE], tl.float32)
+    """The gradients of the scan's q, w and k, each times its factor, and that of the chunk's log decay."""
+    token = tl.arange(0, CHUNK)[None, :]
+    q_factor, decay = tl.load(record.q_factor + token), tl.load(record.decay + channel)
+    k_factor = tl.load(record.k_factor + token) * tl.load(record.beta + token)
+    d_q = tl.zeros([tiles.KEY_PART, CHUNK], tl.float32)
+    d_w, d_k, d_decay = d_q, d_q, tl.zeros([tiles.KEY_PART, tiles.VALUE_SLICE], tl.float32)
     for first in range(0, tiles.PADDED_V, tiles.VALUE_SLICE):
         value = first + tl.arange(0, tiles.VALUE_SLICE)
         state = tl.load(record.state + value[None, :] * tiles.KEY_TILE + channel)
@@ -126,8 +144,7 @@ def meet_states(
         d_w = tl.dot(state, du, d_w, input_precision=tiles.PRECISION)
         d_k = tl.dot(d_state, r, d_k, input_precision=tiles.PRECISION)
         d_decay += state.to(tl.float32) * d_state.to(tl.float32)
-    beta = tl.load(record.beta + token)
-    return d_q, d_w * beta, d_k * beta, tl.sum(d_decay, 1, keep_dims=True)
+    return d_q * q_factor, d_w * k_factor, d_k * k_factor, tl.sum(d_decay, 1, keep_dims=True) * decay
 
 
 @triton.jit
@@ -136,19 +153,17 @@ def through_ends(
     d_q: tl.tensor,
     d_w: tl.tensor,
     d_k: tl.tensor,
-    d_decay: tl.tensor,
-    record: Record,
-    tiles: Tiles,
+    d_g: tl.tensor,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> Columns:
     """The gradients that come through the operands which are decayed to the chunk's start or end."""
-    OPERAND: tl.constexpr = record.q.dtype.element_ty
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    d_g = d_decay * tl.load(record.decay + tl.arange(0, tiles.KEY_TILE)[:, None])
-    since_start = decay_over(x.g, row <= column, tiles.PRECISION)
+    since_start = decay_over(x.g, row <= column, PRECISION)
     d_q, d_w = d_q * since_start, d_w * since_start
-    d_g = spread(x.q * d_q - x.k * d_w, column <= row, d_g.broadcast_to(d_q.shape), OPERAND, tiles.PRECISION)
-    d_k *= decay_over(x.g, row > column, tiles.PRECISION)
-    return Columns(d_q, d_k - d_w, spread(x.k * d_k, column > row, d_g, OPERAND, tiles.PRECISION))
+    d_g = spread(x.q * d_q - x.k * d_w, column <= row, d_g.broadcast_to(d_q.shape), OPERAND, PRECISION)
+    d_k *= decay_over(x.g, row > column, PRECISION)
+    return Columns(d_q, d_k - d_w, spread(x.k * d_k, column > row, d_g, OPERAND, PRECISION))
 
 
 @triton.jit

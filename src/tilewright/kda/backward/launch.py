@@ -14,7 +14,7 @@ from tilewright.kda.backward.records import Heads, Tiles
 from tilewright.kda.backward.scan import kda_backward_replay, kda_backward_rewind
 from tilewright.kda.backward.task import Differentiator, Gradients, Task
 from tilewright.kda.backward.values import kda_backward_values
-from tilewright.kda.problem import Gate, Inputs, Outputs, Problem
+from tilewright.kda.problem import Gate, Inputs, Problem
 from tilewright.kda.stages.arguments import Call
 from tilewright.kda.stages.strided import Strided, strides_of
 from tilewright.runtime.kernel import Kernel, Launch
@@ -50,7 +50,7 @@ def list_launches(task: Task, plan: BackwardPlan) -> list[Launch]:
     scans = problem.sequences * (plan.padded_values // plan.value_tile)
 
     # Each step is a kernel, its programs for one head, and its own arguments.
-    prepare = Kernel(kda_backward_prepare, num_warps=plan.prepare_warps, num_stages=plan.prepare_stages)
+    prepare = Kernel(kda_backward_prepare, num_warps=2, num_stages=min(plan.stages, 2))
     rewind = Kernel(kda_backward_rewind, plan.overlap and not task.state_only, num_warps=4)
     steps: list[tuple[Kernel, int, tuple[Any, ...]]] = [
         (prepare, plan.slots, (tokens,)),
@@ -60,11 +60,10 @@ def list_launches(task: Task, plan: BackwardPlan) -> list[Launch]:
         d = {name: Strided(buffers[name], strides_of(specs[name])) for name in ("q", "k", "v", "g", "beta")}
         replay = Kernel(kda_backward_replay, num_warps=4)
         values = Kernel(kda_backward_values, num_warps=2, num_stages=2)
-        cap: dict[str, Any] = {"maxnreg": plan.key_registers} if plan.key_registers else {}
-        keys = Kernel(kda_backward_keys, num_warps=plan.key_warps, num_stages=plan.key_stages, **cap)
+        keys = Kernel(kda_backward_keys, num_warps=4, num_stages=plan.stages)
         targets = Targets(d["q"], d["k"], d["g"], buffers.get("parameters"))
         steps.insert(1, (replay, scans, (call.strided("v"), call.states(None))))
-        steps.append((values, plan.slots, (tokens, d_out, d["v"], d["beta"])))
+        steps.append((values, plan.slots, (tokens.betas, d_out, d["v"], d["beta"])))
         steps.append((keys, plan.slots, (tokens, d_out, targets)))
 
     scratch, sequences, tiles = Buffer(SCRATCH, plan.operand_dtype), call.sequences(), _tiles(problem, plan)
@@ -78,8 +77,15 @@ def list_launches(task: Task, plan: BackwardPlan) -> list[Launch]:
 
 
 def _tiles(problem: Problem, plan: BackwardPlan) -> Tiles:
-    sizes = (plan.key_tile, plan.key_slice, plan.padded_values, plan.value_tile, plan.value_slice)
-    choices = (plan.record_bytes, plan.precision, plan.split_solve, plan.scan_stages, plan.overlap)
+    sizes = (
+        plan.key_tile,
+        plan.key_slice,
+        plan.key_part,
+        plan.padded_values,
+        plan.value_tile,
+        plan.value_slice,
+    )
+    choices = (plan.record_bytes, plan.precision, plan.split_solve, plan.stages, plan.overlap)
     return Tiles(*map(tl.constexpr, (problem.key_dim, problem.value_dim, *sizes, *choices)))
 
 
@@ -91,7 +97,7 @@ def _reversed(call: Call, task: Task, d_initial: Buffer | None) -> Call:
     return Call(
         dataclasses.replace(call.problem, specs=specs, output_final_state=d_initial is not None),
         call.inputs._replace(v=d_out, initial_state=d_final, has_initial_state=None),
-        Outputs(None, d_initial, None, None),
+        call.outputs._replace(final_state=d_initial),
     )
 
 

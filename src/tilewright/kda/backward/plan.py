@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tilewright.kda.portable.plan import tile_for
+from tilewright.kda.portable.plan import LARGEST_DIM, tile_for
 from tilewright.kda.problem import Problem
 from tilewright.runtime.device import Device
 from tilewright.runtime.tensors import cdiv, round_up
@@ -23,21 +23,19 @@ class BackwardPlan:
     precision: str
     """`tl.dot`'s `input_precision`, for the products whose operands are float32."""
     split_solve: bool
-    """Whether a chunk's triangular solve is kept in two bf16 parts instead of one."""
+    """Whether a chunk's triangular solve, and what it multiplies, are each kept in two bf16 parts."""
     key_tile: int
     key_slice: int
     """Key channels that `prepare` holds in registers at a time."""
+    key_part: int
+    """The same for `keys`."""
     padded_values: int
     value_tile: int
     """Value channels in one scan program."""
     value_slice: int
     """Value channels that `values` and `keys` read at a time."""
-    prepare_warps: int
-    prepare_stages: int
-    scan_stages: int
-    key_warps: int
-    key_stages: int
-    key_registers: int | None
+    stages: int
+    """Of the loads in the scans and in `keys`."""
     overlap: bool
     """Whether the two scans, which do not depend on each other, run side by side."""
     slots: int
@@ -56,41 +54,36 @@ def plan(problem: Problem, device: Device) -> BackwardPlan:
     # In few channels every key nearly repeats another. Triton's interpreter computes bf16 products wrongly.
     precise = torch.float32 in problem.dtypes or problem.key_dim < 16 or device.interpreted
     operand_dtype = torch.float32 if precise else torch.bfloat16
-    key_tile, value_tile = tile_for(problem.key_dim), tile_for(problem.value_dim)
-    value_slice = value_tile
-    if not device.interpreted:
-        value_tile, value_slice = (
-            min(value_tile, 16 if precise else 64),
-            min(value_tile, 16 if precise else 32),
+    tuned = device.capability == 90 and not precise
+    key_tile = tile_for(problem.key_dim)
+    precision = "tf32x3" if precise or problem.may_overshoot else "tf32"
+
+    def cut(channels: int, width: int, precise_width: int = 16) -> int:
+        """The interpreter's time goes by operations, whatever their size."""
+        return min(
+            tile_for(channels), LARGEST_DIM if device.interpreted else precise_width if precise else width
         )
-    values = round_up(problem.value_dim, value_tile)
-    elements = CHUNK * (3 * key_tile + 5 * CHUNK + 2 * values) + 2 * key_tile * values
-    record_bytes = elements * operand_dtype.itemsize + 4 * (key_tile + 2 * CHUNK)
+
+    value_tile = cut(problem.value_dim, 64)
+    padded_values = round_up(problem.value_dim, value_tile)
+    elements = CHUNK * (3 * key_tile + 5 * CHUNK + 2 * padded_values) + 2 * key_tile * padded_values
+    record_bytes = elements * operand_dtype.itemsize + 4 * (key_tile + 4 * CHUNK)
     if problem.packed:
         slots = problem.tokens // CHUNK + problem.sequences
     else:
         slots = problem.batch * cdiv(problem.tokens, CHUNK)
     most_heads = max(SCRATCH_BUDGET // (slots * record_bytes), FEWEST_HEADS)
-    tuned = device.capability == 90 and not precise and not device.interpreted
     return BackwardPlan(
         operand_dtype=operand_dtype,
-        precision="ieee"
-        if not device.capability
-        else "tf32x3"
-        if precise or problem.may_overshoot
-        else "tf32",
+        precision=precision if device.capability else "ieee",
         split_solve=problem.may_overshoot and not precise,
         key_tile=key_tile,
-        key_slice=key_tile if device.interpreted else min(key_tile, 16 if precise else 32),
-        padded_values=values,
+        key_slice=cut(problem.key_dim, 32),
+        key_part=cut(problem.key_dim, 64, precise_width=64),
+        padded_values=padded_values,
         value_tile=value_tile,
-        value_slice=value_slice,
-        prepare_warps=2,
-        prepare_stages=2,
-        scan_stages=3 if tuned else 1 if precise or key_tile > 128 else 2,
-        key_warps=8 if key_tile > 64 else 4,
-        key_stages=3 if tuned else 1 if precise or key_tile > 128 else 2,
-        key_registers=None,
+        value_slice=cut(problem.value_dim, 32),
+        stages=1 if precise or key_tile > 128 else 3 if tuned else 2,
         overlap=tuned,
         slots=slots,
         heads_per_pass=cdiv(problem.value_heads, cdiv(problem.value_heads, most_heads)),

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from tilewright.kda.backward.chunks import (
     LEVELS,
-    inverse_norm,
     is_late,
     is_live,
     load_rows,
@@ -19,7 +18,7 @@ from tilewright.kda.backward.chunks import (
 from tilewright.kda.backward.records import CHUNK, Heads, Record, Tiles, record_at
 from tilewright.kda.portable.prepare import decay_over
 from tilewright.kda.stages.arguments import Tokens
-from tilewright.kda.stages.gates import LIFT, lifted_log_decay, load_beta
+from tilewright.kda.stages.gates import EPSILON, LIFT, lifted_log_decay, load_beta
 from tilewright.kda.stages.sequences import Sequences, Span
 from tilewright.kda.stages.strided import Strided
 
@@ -59,6 +58,8 @@ def prepare_chunk(tokens: Tokens, chunk: Span, head: tl.tensor, record: Record, 
         tl.store(record.decay + channel, tl.exp2(tl.sum(gates.to(tl.float32), 0, keep_dims=True) / LIFT))
 
     tl.store(record.beta + i, beta)
+    tl.store(record.q_factor + i, q_factor)
+    tl.store(record.k_factor + i, k_factor)
     tl.store(record.qk + i * CHUNK + j, qk * q_factor * tl.trans(k_factor))
     solve = resolve(kk * -k_factor * tl.trans(k_factor), beta, tiles.PRECISION)
     tl.store(record.solve + i * CHUNK + j, solve)
@@ -73,7 +74,8 @@ def norm_factor(
     if NORMALIZE:
         # The norm of the rounded row, so that the key which updates the state is a unit vector.
         token, channel = tl.arange(0, CHUNK)[:, None], tl.arange(0, tiles.KEY_TILE)[None, :]
-        return inverse_norm(load_rows(x, chunk, head, token, channel, tiles.K).to(OPERAND).to(tl.float32), 1)
+        rows = load_rows(x, chunk, head, token, channel, tiles.K).to(OPERAND).to(tl.float32)
+        return tl.rsqrt(tl.sum(rows * rows, 1, keep_dims=True) + EPSILON)
     else:
         return tl.full([CHUNK, 1], 1.0, tl.float32)
 

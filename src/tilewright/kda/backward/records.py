@@ -15,6 +15,7 @@ class Tiles(NamedTuple):
     V: tl.constexpr
     KEY_TILE: tl.constexpr
     KEY_SLICE: tl.constexpr
+    KEY_PART: tl.constexpr
     PADDED_V: tl.constexpr
     VALUE_TILE: tl.constexpr
     VALUE_SLICE: tl.constexpr
@@ -44,7 +45,8 @@ class Record(NamedTuple):
     solve: tl.tensor
     solve_rest: tl.tensor
     d_qk: tl.tensor
-    """Symmetric, as is `d_kk`: either token of a pair finds the pair's gradient in its own row."""
+    """The gradients of the pairs' products before any factor, as is `d_kk`. Symmetric, so that either token
+    of a pair finds it in its own column."""
     d_kk: tl.tensor
     r: tl.tensor
     """[CHUNK, PADDED_V], as is `du`."""
@@ -55,8 +57,11 @@ class Record(NamedTuple):
     """The gradient of the state that leaves it."""
     decay: tl.tensor
     beta: tl.tensor
+    q_factor: tl.tensor
+    """What turns the caller's q into the recurrence's: the scale and the norm."""
+    k_factor: tl.tensor
     d_own: tl.tensor
-    """The gradient of each token's product of its own q and k."""
+    """The diagonal of `d_qk`, unrounded."""
 
 
 @triton.jit
@@ -71,11 +76,13 @@ def record_at(scratch: tl.tensor, index: tl.tensor, tiles: Tiles) -> Record:
     pairs = keys + 3 * KEYS
     values = pairs + 5 * PAIRS
     states = values + 2 * VALUES
-    vectors = (states + 2 * STATE).to(tl.pointer_type(tl.float32))
+    decay = (states + 2 * STATE).to(tl.pointer_type(tl.float32))
+    tokens = decay + tiles.KEY_TILE
     return Record(
         keys, keys + KEYS, keys + 2 * KEYS,
         pairs, pairs + PAIRS, pairs + 2 * PAIRS, pairs + 3 * PAIRS, pairs + 4 * PAIRS,
         values, values + VALUES,
         states, states + STATE,
-        vectors, vectors + tiles.KEY_TILE, vectors + tiles.KEY_TILE + CHUNK,
+        decay,
+        tokens, tokens + CHUNK, tokens + 2 * CHUNK, tokens + 3 * CHUNK,
     )  # fmt: skip

@@ -88,8 +88,10 @@ def apply_solve(y: tl.tensor, record: Record, cell: tl.tensor, tiles: Tiles) -> 
     """`y + (beta y) @ solve[cell]`, and beta times that as an operand."""
     OPERAND: tl.constexpr = record.solve.dtype.element_ty
     beta = tl.load(record.beta + tl.arange(0, CHUNK)[None, :])
-    scaled = (y * beta).to(OPERAND)
-    y = tl.dot(scaled, tl.load(record.solve + cell), y, input_precision=tiles.PRECISION)
+    scaled, solve = y * beta, tl.load(record.solve + cell)
+    rounded = scaled.to(OPERAND)
+    y = tl.dot(rounded, solve, y, input_precision=tiles.PRECISION)
     if tiles.SPLIT_SOLVE:
-        y = tl.dot(scaled, tl.load(record.solve_rest + cell), y)
+        y = tl.dot(rounded, tl.load(record.solve_rest + cell), y)
+        y = tl.dot((scaled - rounded.to(tl.float32)).to(OPERAND), solve, y)
     return y, (y * beta).to(OPERAND)

@@ -3,7 +3,11 @@
 import triton
 import triton.language as tl
 
-from tilewright.kda.stages.gates import LOG2_E, SOFTPLUS, Gates
+from tilewright.kda.backward.chunks import load_rows, store_rows
+from tilewright.kda.backward.records import CHUNK, Tiles
+from tilewright.kda.stages.gates import EPSILON, LOG2_E, SOFTPLUS, Gates
+from tilewright.kda.stages.sequences import Span
+from tilewright.kda.stages.strided import Strided
 
 
 @triton.jit
@@ -36,6 +40,12 @@ def through_gate(
 
 
 @triton.jit
-def through_norm(unit: tl.tensor, d_unit: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """The gradient of the columns that `factor` turned into `unit`."""
-    return (d_unit - unit * tl.sum(unit * d_unit, 0, keep_dims=True)) * factor
+def through_norm(
+    x: Strided, d_x: Strided, chunk: Span, head: tl.tensor, key_head: tl.tensor, tiles: Tiles
+) -> None:
+    """Takes out of a stored gradient its part along `x`, which the norm undoes."""
+    token, channel = tl.arange(0, CHUNK)[:, None], tl.arange(0, tiles.KEY_TILE)[None, :]
+    rows = load_rows(x, chunk, key_head, token, channel, tiles.K).to(tl.float32)
+    d_rows = load_rows(d_x, chunk, head, token, channel, tiles.K).to(tl.float32)
+    along = tl.sum(rows * d_rows, 1, keep_dims=True) / (tl.sum(rows * rows, 1, keep_dims=True) + EPSILON)
+    store_rows(d_x, chunk, head, token, channel, tiles.K, d_rows - rows * along)

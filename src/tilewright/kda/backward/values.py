@@ -6,7 +6,6 @@ import triton.language as tl
 from tilewright.kda.backward.chunks import clear_padding, load_rows, own_chunk, store_rows
 from tilewright.kda.backward.records import CHUNK, Heads, Tiles, record_at
 from tilewright.kda.backward.slopes import sigmoid_slope
-from tilewright.kda.stages.arguments import Tokens
 from tilewright.kda.stages.gates import Betas
 from tilewright.kda.stages.sequences import Sequences, Span
 from tilewright.kda.stages.strided import Strided
@@ -18,7 +17,7 @@ def kda_backward_values(
     sequences: Sequences,
     heads: Heads,
     tiles: Tiles,
-    tokens: Tokens,
+    betas: Betas,
     d_out: Strided,
     d_v: Strided,
     d_beta: Strided,
@@ -30,7 +29,7 @@ def kda_backward_values(
     if chunk.start < chunk.end:
         record = record_at(scratch, tl.program_id(0), tiles)
         i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-        beta, beta_j = tl.load(record.beta + i), tl.load(record.beta + j)
+        beta = tl.load(record.beta + i)
         d_qk, d_kk = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
         for first in range(0, tiles.PADDED_V, tiles.VALUE_SLICE):
             value = first + tl.arange(0, tiles.VALUE_SLICE)[None, :]
@@ -41,10 +40,13 @@ def kda_backward_values(
             d_qk = tl.dot(do, tl.trans(r), d_qk, input_precision=tiles.PRECISION)
             d_kk = tl.dot(du, tl.trans(r), d_kk, input_precision=tiles.PRECISION)
 
-        store_rows(d_beta, chunk, head, i, 0, 1, diagonal(d_kk) * beta_slope(tokens.betas, chunk, head, i))
-        tl.store(record.d_own + i, diagonal(d_qk) * beta * tokens.scale)
-        tl.store(record.d_qk + i * CHUNK + j, mirrored(d_qk * beta_j * tokens.scale))
-        tl.store(record.d_kk + i * CHUNK + j, mirrored(d_kk * -beta * beta_j))
+        store_rows(d_beta, chunk, head, i, 0, 1, diagonal(d_kk) * beta_slope(betas, chunk, head, i))
+        written = tl.load(record.beta + j) * tl.load(record.k_factor + j)
+        d_qk *= tl.load(record.q_factor + i) * written
+        d_kk *= -beta * tl.load(record.k_factor + i) * written
+        tl.store(record.d_own + i, diagonal(d_qk))
+        tl.store(record.d_qk + i * CHUNK + j, mirrored(d_qk))
+        tl.store(record.d_kk + i * CHUNK + j, mirrored(d_kk))
 
 
 @triton.jit
