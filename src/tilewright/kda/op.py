@@ -13,7 +13,7 @@ from tilewright.kda import dispatch
 from tilewright.kda.backward import dispatch as backward
 from tilewright.kda.backward.task import Gradients
 from tilewright.kda.check import check, check_types
-from tilewright.kda.problem import Inputs, Options
+from tilewright.kda.problem import Inputs, Options, Problem
 from tilewright.runtime.modes import is_traced, wants_gradient
 from tilewright.runtime.tensors import traced_spec
 
@@ -75,6 +75,12 @@ def differentiate(
     return dict(zip(backward.wanted(inputs, state_only), found, strict=True))
 
 
+def describe(inputs: Inputs[Tensor], options: Options, history_entries: int = 0) -> Problem:
+    """Checks a call whose tensors may have no memory behind them."""
+    specs: Any = Inputs._make(None if x is None else traced_spec(x) for x in inputs)
+    return check(specs, options, history_entries)
+
+
 def _unpack(
     pool: Tensor | None, snapshot_states: Tensor | None, out: Tensor | None, *args: Any
 ) -> tuple[Inputs[Tensor], Options, str, int]:
@@ -96,8 +102,7 @@ def _compute(*args: Any) -> tuple[Tensor, ...]:
 
 def _infer_shapes(*args: Any) -> tuple[Tensor, ...]:
     inputs, options, _, history_entries = _unpack(*args)
-    specs: Any = Inputs._make(None if x is None else traced_spec(x) for x in inputs)
-    problem = check(specs, options, history_entries)
+    problem = describe(inputs, options, history_entries)
     out = inputs.q.new_empty(problem.out_shape, dtype=problem.out_dtype) if inputs.out is None else None
     final_state = history = None
     if problem.output_final_state:

@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.kda import op
-from tilewright.kda.check import check, check_types
+from tilewright.kda.check import check_types
 from tilewright.kda.parallel.maps import compose, find_linear, find_offset
-from tilewright.kda.problem import Inputs, Options, Problem
+from tilewright.kda.problem import Inputs, Options
 from tilewright.kda.pytorch.launch import oriented
-from tilewright.runtime.tensors import traced_spec
 
 
 def call(
@@ -39,7 +38,7 @@ class _AcrossRanks(torch.autograd.Function):
         ctx: Any, options: Options, backend: str, group: "dist.ProcessGroup", *tensors: Any
     ) -> tuple[Tensor, Tensor]:
         inputs, rank = Inputs(*tensors), dist.get_rank(group)
-        problem = _describe(inputs, options)
+        problem = op.describe(inputs, options)
         if rank > 0:
             inputs = inputs._replace(initial_state=None, has_initial_state=None)
         own = find_linear(problem, inputs, options, backend), find_offset(problem, inputs, options, backend)
@@ -62,7 +61,7 @@ class _AcrossRanks(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
         later_linears, *tensors = ctx.saved_tensors
         inputs, options, rank = Inputs(*tensors), ctx.options, dist.get_rank(ctx.group)
-        problem = _describe(inputs, options)
+        problem = op.describe(inputs, options)
         if rank > 0:
             d_offset = op.differentiate(inputs, options, ctx.backend, d_out, None, state_only=True)[
                 "initial_state"
@@ -80,11 +79,6 @@ class _AcrossRanks(torch.autograd.Function):
             if ctx.needs_input_grad[3 + Inputs._fields.index("initial_state")]:
                 found["initial_state"] = torch.zeros_like(d_entering)
         return None, None, None, *[found.get(name) for name in Inputs._fields]
-
-
-def _describe(inputs: Inputs[Tensor], options: Options) -> Problem:
-    specs: Any = Inputs._make(None if x is None else traced_spec(x) for x in inputs)
-    return check(specs, options)
 
 
 def _gather(matrices: tuple[Tensor, ...], group: "dist.ProcessGroup") -> tuple[Tensor, ...]:
