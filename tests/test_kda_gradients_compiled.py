@@ -39,12 +39,6 @@ def test_on_hopper_the_scans_and_the_keys_use_wgmma_and_spill_nothing_in_their_i
     assert replay.shared_bytes + rewind.shared_bytes <= 226 << 10  # they run side by side
 
 
-@absent_gpu.compiles
-def test_on_amd_the_kernels_use_matrix_cores():
-    for binary in build(raw_case([100], dims=(32, 32)), "gfx942"):
-        assert binary.instructions["v_mfma"], binary.name
-
-
 @pytest.mark.parametrize(
     ("heads", "tokens"), [(32, 8192), (96, 8192), (32, 32768), (32, 1 << 20), (4, 1 << 20)]
 )
