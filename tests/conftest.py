@@ -18,7 +18,14 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 KERNELS = ["triton"] if importlib.util.find_spec("triton") else []
-if HAS_GPU and torch.cuda.get_device_capability() == (9, 0):
+CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU and KERNELS and torch.version.cuda else (0, 0)
+KDA_KERNELS = [
+    *["hopper"] * (CAPABILITY == (9, 0)),
+    *["blackwell"] * (CAPABILITY in ((9, 0), (10, 0), (10, 3))),
+    *["ampere"] * (CAPABILITY >= (8, 0)),
+    *KERNELS,
+]
+if CAPABILITY == (9, 0):
     KERNELS.insert(0, "hopper")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -26,20 +33,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_configure():
-    """Triton's interpreter gives a comparison its operands' type. From 3.9 on it then refuses such a mask."""
-    if HAS_GPU or not KERNELS:
-        return
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder
+    if KERNELS and not HAS_GPU:
+        import interpreter
 
-    binary_op = InterpreterBuilder.binary_op
-
-    def typed_binary_op(self, *args):
-        result = binary_op(self, *args)
-        result.dtype = tl.int1 if result.data.dtype == bool else result.dtype
-        return result
-
-    InterpreterBuilder.binary_op = typed_binary_op
+        interpreter.adjust()
 
 
 def pytest_collection_modifyitems(items):
@@ -48,15 +45,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
-@pytest.fixture(params=[*KERNELS, "torch"])
-def backend(request):
-    return request.param
-
-
-@pytest.fixture(params=KERNELS)
-def kernels(request):
-    """The backends that launch kernels of their own."""
-    return request.param
+def pytest_generate_tests(metafunc):
+    """`kernels` is each backend that launches kernels of its own, and `backend` is those and "torch"."""
+    kernels = KDA_KERNELS if metafunc.module.__name__.startswith("test_kda") else KERNELS
+    marks = metafunc.definition.iter_markers("parametrize")
+    given = {
+        name for mark in marks for name in ([mark.args[0]] if isinstance(mark.args[0], str) else mark.args[0])
+    }
+    for name, values in (("kernels", kernels), ("backend", [*kernels, "torch"])):
+        if name in metafunc.fixturenames and name not in given and not hasattr(metafunc.module, name):
+            metafunc.parametrize(name, values)
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,20 @@ from tilewright.runtime.tensors import specs_of
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@?)(?:!?U?P\d\s+)?([A-Z][A-Z0-9_]*)([^;]*);")
 TARGET = re.compile(r"0x[0-9a-f]+")
+KIB = 1024
+SHARED_LIMITS = {
+    "sm_80": 163 * KIB,
+    "sm_86": 99 * KIB,
+    "sm_89": 99 * KIB,
+    "sm_90": 227 * KIB,
+    "sm_100": 227 * KIB,
+    "sm_103": 227 * KIB,
+    "sm_120": 99 * KIB,
+    "gfx942": 64 * KIB,
+    "gfx950": 160 * KIB,
+}
+"""For one CTA."""
+PRODUCTS = ("HMMA", "HGMMA", "UTCHMMA", "v_mfma")
 DISPATCHES = {"linear": gemm_dispatch, "conv1d": conv_dispatch, "conv_transpose1d": conv_dispatch}
 
 
@@ -65,9 +79,13 @@ def describe_call(function, case):
     return found[0]
 
 
+def target_of(arch):
+    return GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
+
+
 def compile_launches(problem, arch, backend):
     device = Device("absent", arch, triton.__version__, multiprocessors=132, l2_bytes=50 << 20)
-    target = GPUTarget("hip", arch, 64) if device.is_amd else GPUTarget("cuda", device.capability, 32)
+    target = target_of(arch)
     if isinstance(problem, tuple):
         return [compile_for(snake_launch.make_launch(*problem)[0], target)]
     if isinstance(problem, conv_arguments.Problem):

@@ -6,10 +6,12 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from conftest import HAS_GPU, KERNELS
+from conftest import HAS_GPU, KDA_KERNELS
 
+from tilewright import checks
 from tilewright.bench import peers, workloads
 from tilewright.bench.kda import run_benchmark
+from tilewright.checks.suite import Suite
 from tilewright.cli import main
 from tilewright.runtime.device import default_device
 
@@ -22,7 +24,7 @@ def short_shapes(monkeypatch):
 def test_demo_prints_the_backend_the_error_and_the_time(capsys):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
-    assert f"backend  {KERNELS[0] if HAS_GPU else 'torch'}\n" in printed
+    assert f"backend  {KDA_KERNELS[0] if HAS_GPU else 'torch'}\n" in printed
     assert float(re.search(r"error    output (\S+),", printed)[1]) <= (5e-3 if HAS_GPU else 1e-4)
     assert float(re.search(r"time     (\S+) ms", printed)[1]) > 0
 
@@ -31,8 +33,26 @@ def test_info_says_why_a_backend_is_unavailable(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert torch.__version__ in printed
-    assert len(re.findall(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)) == 2
-    assert printed.count("chosen") == 2
+    assert len(re.findall(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)) == 3
+    assert printed.count("chosen") == 3
+
+
+def test_every_backend_passes_the_check(capsys):
+    status, printed = main(["info", "--check"]), capsys.readouterr().out
+    assert status == 0, printed
+    assert set(re.findall(r"ok +(\w+) +KDA", printed)) == set(KDA_KERNELS if HAS_GPU else ["torch"])
+    assert all(f" {op}" in printed for op in ("linear,", "conv1d,", "snake,"))
+
+
+def test_the_check_reports_a_wrong_result_and_a_crash(capsys, monkeypatch):
+    suite = Suite(["triton"])
+    suite.check("wrong", 1e-3)(lambda backend: 0.5)
+    suite.check("crashing", 1e-3)(lambda backend: 1 / 0)
+    monkeypatch.setattr(checks, "SUITES", [suite])
+    assert main(["info", "--check"]) == 1
+    printed = capsys.readouterr().out
+    assert re.search(r"FAILED .* wrong: error 5.0e-01.*\n.*FAILED .* crashing: ZeroDivisionError", printed)
+    assert "0 of 2 passed" in printed
 
 
 def test_bench_writes_a_table_json_and_a_chart_and_overwrites_nothing(tmp_path, capsys, short_shapes):

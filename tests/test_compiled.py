@@ -18,17 +18,7 @@ from signals import residual_snake
 
 offline = pytest.importorskip("offline", reason="needs Triton")
 
-KIB = 1024
-SHARED_LIMITS = {
-    "sm_80": 163 * KIB,
-    "sm_86": 99 * KIB,
-    "sm_90": 227 * KIB,
-    "sm_100": 227 * KIB,
-    "sm_120": 99 * KIB,
-    "gfx942": 64 * KIB,
-    "gfx950": 160 * KIB,
-}
-"""For one CTA."""
+KIB, PRODUCTS, SHARED_LIMITS = offline.KIB, offline.PRODUCTS, offline.SHARED_LIMITS
 HOPPER_SM_BYTES, CTA_RESERVED_BYTES = 228 * KIB, KIB
 
 
@@ -68,6 +58,13 @@ CALLS = {
 }
 
 
+def main_loop(binary):
+    """The innermost one with products."""
+    return min(
+        (loop for loop in binary.loops if any(loop[name] for name in PRODUCTS)), key=lambda loop: loop.total()
+    )
+
+
 def spills(instructions):
     return instructions["LDL"] + instructions["STL"]
 
@@ -88,10 +85,34 @@ def test_hopper_uses_wgmma_and_tma_and_keeps_its_state_in_registers(build, call)
     assert not scan.stale_descriptors
 
 
+@pytest.mark.parametrize(
+    ("arch", "backend", "product"),
+    [
+        *((arch, "auto", "HMMA") for arch in ("sm_80", "sm_86", "sm_89", "sm_120")),
+        *((arch, "auto", "UTCHMMA") for arch in ("sm_100", "sm_103")),
+        ("sm_90", "ampere", "HMMA"),
+        ("sm_90", "blackwell", "HGMMA"),
+    ],
+)
+def test_the_other_tuned_backends_scan_with_one_kind_of_product_and_no_spills(build, arch, backend, product):
+    prepare, scan = build(served(), arch, backend)
+    assert prepare.name == "kda_hybrid_prepare"
+    assert prepare.instructions["LDGSTS"]
+    assert 3 * (prepare.shared_bytes + CTA_RESERVED_BYTES) <= SHARED_LIMITS[arch] + CTA_RESERVED_BYTES
+    assert spills(prepare.instructions) <= 0.02 * prepare.instructions.total()
+
+    loop = main_loop(scan)
+    assert [name for name in PRODUCTS if scan.instructions[name]] == [product]
+    assert loop["LDGSTS"]
+    assert bool(loop["LDTM"]) == (product == "UTCHMMA")  # its sums are in tensor memory
+    assert not spills(loop)
+    assert scan.shared_bytes <= SHARED_LIMITS[arch]
+
+
 @pytest.mark.parametrize("arch", SHARED_LIMITS)
 def test_the_portable_kernels_use_tensor_cores_and_fit(build, arch):
     for binary in build(raw_case([100]), arch, "triton"):
-        assert any(binary.instructions[name] for name in ("HMMA", "HGMMA", "UTCHMMA", "v_mfma")), binary.name
+        assert any(binary.instructions[name] for name in PRODUCTS), binary.name
         assert binary.shared_bytes <= SHARED_LIMITS[arch]
         assert not any(map(spills, binary.loops)), binary.name
 
@@ -129,17 +150,17 @@ def test_hoppers_product_overlaps_its_wgmmas_and_spills_nothing_between_them(bui
     [product] = [x for x in build(layer(m, format), "sm_90", "hopper", "linear") if x.name == "linear_hopper"]
     assert product.instructions["UTMALDG"]
     assert product.shared_bytes <= SHARED_LIMITS["sm_90"]
-    main_loop = min((loop for loop in product.loops if loop["HGMMA"]), key=lambda loop: loop.total())
-    assert not spills(main_loop)
+    loop = main_loop(product)
+    assert not spills(loop)
     assert not product.stale_descriptors
-    assert main_loop["WARPGROUP"] < 2 * main_loop["HGMMA"]  # serialised, each would have a fence and a wait
+    assert loop["WARPGROUP"] < 2 * loop["HGMMA"]  # serialised, each would have a fence and a wait
 
 
 @pytest.mark.parametrize("arch", SHARED_LIMITS)
 @pytest.mark.parametrize(("m", "format"), [(16, "int4"), (200, "mxfp4")])
 def test_the_portable_product_uses_tensor_cores_and_fits(build, arch, m, format):
     product = build(layer(m, format), arch, "triton", "linear")[0]
-    assert any(product.instructions[name] for name in ("HMMA", "HGMMA", "UTCHMMA", "v_mfma"))
+    assert any(product.instructions[name] for name in PRODUCTS)
     assert product.shared_bytes <= SHARED_LIMITS[arch]
     assert not any(map(spills, product.loops))
 
@@ -169,9 +190,9 @@ def convolution(channels, taps, groups=1, dtype=torch.bfloat16):
 @pytest.mark.parametrize(("function", "channels", "taps"), [("conv1d", 192, 1), ("conv_transpose1d", 96, 7)])
 def test_hoppers_convolution_overlaps_its_wgmmas_and_stores_whole_vectors(build, function, channels, taps):
     product = build(convolution(channels, taps), "sm_90", "hopper", function)[-1]
-    main_loop = min((loop for loop in product.loops if loop["HGMMA"]), key=lambda loop: loop.total())
+    loop = main_loop(product)
     assert product.instructions["UTMALDG"]
-    assert main_loop["WARPGROUP"] < main_loop["HGMMA"]
+    assert loop["WARPGROUP"] < loop["HGMMA"]
     assert not spills(product.instructions)
     assert not product.stale_descriptors
     assert set(re.findall(r"st\.global\S*", product.assembly)) == {"st.global.v4.b32"}
@@ -180,7 +201,7 @@ def test_hoppers_convolution_overlaps_its_wgmmas_and_stores_whole_vectors(build,
 @pytest.mark.parametrize("arch", SHARED_LIMITS)
 def test_the_portable_convolutions_and_snake_compile_and_fit(build, arch):
     dense_binaries = build(convolution(64, 3), arch, "triton", "conv1d")
-    assert any(dense_binaries[-1].instructions[name] for name in ("HMMA", "HGMMA", "UTCHMMA", "v_mfma"))
+    assert any(dense_binaries[-1].instructions[name] for name in PRODUCTS)
     binaries = [*dense_binaries, build(convolution(64, 3, groups=64), arch, "triton", "conv1d")[-1]]
     for backward in (False, True):
         binaries += build({"x": normal(2, 8, 64), "backward": backward}, arch, "triton", "snake")

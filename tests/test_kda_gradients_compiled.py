@@ -22,7 +22,7 @@ def build(case, arch):
     from tilewright.kda.backward.launch import list_launches
 
     launches = list_launches(*planned(case, arch))
-    return [offline.read_binary(offline.compile_for(x, absent_gpu.TARGETS[arch])) for x in launches]
+    return [offline.read_binary(offline.compile_for(x, offline.target_of(arch))) for x in launches]
 
 
 @absent_gpu.compiles
@@ -37,6 +37,14 @@ def test_on_hopper_the_scans_and_the_keys_use_wgmma_and_spill_nothing_in_their_i
     assert not any(binary.stale_descriptors for binary in binaries)
     assert not any(binary.instructions["ATOMG"] + binary.instructions["RED"] for binary in binaries)
     assert replay.shared_bytes + rewind.shared_bytes <= 226 << 10  # they run side by side
+
+
+@pytest.mark.parametrize("arch", [arch for arch in offline.SHARED_LIMITS if arch != "sm_90"])
+@absent_gpu.compiles
+def test_elsewhere_the_kernels_use_tensor_cores_and_fit(arch):
+    for binary in build(raw_case([100]), arch):
+        assert any(binary.instructions[name] for name in offline.PRODUCTS), binary.name
+        assert binary.shared_bytes <= offline.SHARED_LIMITS[arch], binary.name
 
 
 @pytest.mark.parametrize(

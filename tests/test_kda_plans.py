@@ -29,8 +29,11 @@ def problem(tokens=100, heads=2, sequences=1, dim=128, dtype=torch.bfloat16, **o
         (H100, {"recurrent": True}, "triton"),
         (H100, {"dim": 512}, "torch"),
         (H100, {"dtype": torch.float64}, "torch"),
-        (Device("A100", "sm_80", "3.6.0"), {}, "triton"),
-        (Device("B200", "sm_100", "3.10.0"), {}, "triton"),
+        (Device("A100", "sm_80", "3.6.0"), {}, "ampere"),
+        (Device("A100", "sm_80", "3.6.0"), {"dim": 64}, "triton"),
+        (Device("RTX 5090", "sm_120", "3.9.0"), {}, "ampere"),
+        (Device("B300", "sm_103", "3.9.0"), {}, "blackwell"),
+        (Device("B200", "sm_100", "3.10.0"), {}, "blackwell"),
         (Device("MI300X", "gfx942", "3.9.0"), {}, "triton"),
         (Device("T4", "sm_75", "3.6.0"), {}, "torch"),
         (Device("H100", "sm_90", "3.5.1"), {}, "torch"),
@@ -42,7 +45,7 @@ def test_auto_chooses_the_fastest_backend_that_takes_the_call(device, call, back
     assert choose_plan(problem(**call), device, "auto")[0] == backend
 
 
-@pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.parametrize("backend", ["hopper", "ampere", "triton"])
 @pytest.mark.parametrize(
     ("tokens", "heads", "sequences"), [(1, 1, 1), (8192, 96, 6), (10**6, 32, 1), (10**8, 96, 70_000)]
 )

@@ -17,11 +17,11 @@ from cases import (
     rows,
     run,
 )
-from conftest import KERNELS
+from conftest import KDA_KERNELS
 
 
 @pytest.fixture(
-    params=[*(f"prefill-{name}" for name in (*KERNELS, "torch")), "decode-triton", "decode-torch"]
+    params=[*(f"prefill-{name}" for name in (*KDA_KERNELS, "torch")), "decode-triton", "decode-torch"]
 )
 def call(request):
     """Either function on one backend."""

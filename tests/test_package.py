@@ -18,6 +18,7 @@ LAYERS = [
     {"integrations"},
     {"__init__"},
     {"bench"},
+    {"checks"},
     {"cli"},
     {"__main__"},
 ]

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations
 import tilewright as tw
 from tilewright.conv.api import convolve
 from tilewright.conv.problem import Inputs
-from tilewright.vocoder import ResidualUnit, run
+from tilewright.vocoder import ResidualUnit, SnakeOf, run
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +73,27 @@ def test_a_vocoder_of_ones_own_is_fused_and_has_the_right_gradients(norm):
     for found, expected in zip(*results, strict=True):
         assert_close(found, expected, 1e-4)
     assert count_ops(lambda: run(layers, x)) == ["snake", *["convolution"] * 6]
+
+
+class Causal(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(nn.functional.pad(x, (2, 0)), weight, bias)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*is deprecated")
+def test_a_layer_that_does_more_than_its_class_says_is_called():
+    hooked, logscale = tw.Snake(4), tw.Snake(4, logscale=True)
+    hooked.register_forward_hook(lambda module, args, out: 2 * out)
+    convs = [Causal(4, 4, 3), nn.utils.weight_norm(nn.Conv1d(4, 4, 1), "bias"), nn.Conv1d(4, 4, 1)]
+    convs[2].register_full_backward_pre_hook(lambda module, gradients: (3 * gradients[0],))
+    tail = [nn.Conv1d(4, 4, 1), nn.LeakyReLU(inplace=True), nn.Conv1d(4, 4, 1), logscale]
+    model = shake(nn.Sequential(*convs, hooked, *tail))
+    layers = [*convs, SnakeOf(hooked), *tail[:-1], SnakeOf(logscale), lambda x: x.view(2, -1)]
+    x = normal(2, 4, 9, dtype=torch.float32).requires_grad_()
+    with torch.autograd.graph.save_on_cpu():
+        got, want = ([y, *torch.autograd.grad(y.sum(), x)] for y in (run(layers, x), model(x).flatten(1)))
+    for found, expected in zip(got, want, strict=True):
+        assert_close(found, expected)
 
 
 def test_the_example_runs(capsys):

@@ -15,6 +15,8 @@ from tilewright.bench.environment import versions
 from tilewright.bench.kda import TOLERANCE, run_benchmark
 from tilewright.bench.results import OURS
 from tilewright.bench.workloads import GATES, SHAPES, Workload, errors, make_workload
+from tilewright.checks import run_checks
+from tilewright.conv import dispatch as conv
 from tilewright.gemm import dispatch as gemm
 from tilewright.kda.dispatch import PREFILL_BACKENDS, choose_plan, describe
 from tilewright.kda.problem import Inputs, Options, Problem
@@ -45,7 +47,11 @@ def _parser() -> argparse.ArgumentParser:
     about = "run a KDA prefill at Kimi-Linear's gate magnitudes, and check it"
     commands.add_parser("demo", parents=[backend], help=about, description=about).set_defaults(command=demo)
     about = "show versions, the device, and which backends can run on it"
-    commands.add_parser("info", help=about, description=about).set_defaults(command=info)
+    report = commands.add_parser("info", help=about, description=about)
+    report.add_argument(
+        "--check", action="store_true", help="also run every op's hard inputs on each backend"
+    )
+    report.set_defaults(command=info)
 
     bench = commands.add_parser("bench", help="check and time an op beside its peers")
     suites, output = bench.add_subparsers(required=True), argparse.ArgumentParser(add_help=False)
@@ -97,7 +103,19 @@ def info(args: argparse.Namespace) -> int:
     x = workload.q[0, 0]
     product = gemm.describe(x, quantize(x, "mxfp4"))[1]
     _print_backends("Linear backends, for bf16 and MXFP4", gemm.KERNEL_BACKENDS, product, device)
-    return 0
+    _print_backends(
+        "Convolution backends, for bf16",
+        conv.KERNEL_BACKENDS,
+        conv.describe(x.new_empty(16, 1), x.new_empty(16, 16, 1)),
+        device,
+    )
+    if not args.check:
+        return 0
+    print("\nHard inputs, against float64. Each kernel is compiled on first use:", flush=True)
+    outcomes = run_checks(default_device(), lambda outcome: print(f"  {outcome}", flush=True))
+    passed = sum(outcome.passed for outcome in outcomes)
+    print(f"\n{passed} of {len(outcomes)} passed.")
+    return int(passed < len(outcomes))
 
 
 def _print_backends(title: str, backends: Mapping[str, ModuleType], problem: object, device: Device) -> None:
@@ -106,7 +124,7 @@ def _print_backends(title: str, backends: Mapping[str, ModuleType], problem: obj
     print(f"\n{title}:")
     for name, reason in reasons.items():
         status = f"unavailable: {reason}" if reason else "chosen" if name == chosen else "available"
-        print(f"  {name:10}{status}")
+        print(f"  {name:11}{status}")
 
 
 def bench_kda(args: argparse.Namespace) -> int:

@@ -15,6 +15,9 @@ from tilewright.epilogues.api import Epilogue
 
 __all__ = ["ResidualUnit", "SnakeOf", "run"]
 
+_METHODS = ("forward", "_conv_forward", "_output_padding")
+"""Those through which a module, or its class, can change what a convolution does."""
+
 
 class SnakeOf(NamedTuple):
     """Says that a module of yours is a Snake. It has `alpha`, and perhaps `beta`, one for each channel."""
@@ -45,12 +48,12 @@ def run(layers: Sequence[Layer], x: Tensor) -> Tensor:
     activated = None  # the activation that this layer starts with, if the layer before has applied it
     for layer, following in zip(layers, [*layers[1:], None], strict=False):
         if isinstance(layer, ResidualUnit):
-            first = _activate(layer.snake1, x) if activated is None else activated
+            first = _apply(layer.snake1, x) if activated is None else activated
             hidden, ready = _convolve(layer.conv1, first, None, layer.snake2)
-            second = _activate(layer.snake2, hidden) if ready is None else ready
+            second = _apply(layer.snake2, hidden) if ready is None else ready
             x, activated = _convolve(layer.conv2, second, x, following)
         elif _describe(layer) is not None:
-            x, activated = _activate(layer, x) if activated is None else activated, None
+            x, activated = _apply(layer, x) if activated is None else activated, None
         else:
             x, activated = _convolve(layer, x, None, following)
     return x
@@ -58,40 +61,47 @@ def run(layers: Sequence[Layer], x: Tensor) -> Tensor:
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether its class says all that a call of it does, but for weight norm."""
-    hooks = [
-        *module._forward_hooks.values(),
-        *module._forward_pre_hooks.values(),
-        *module._backward_hooks.values(),
-    ]
-    return "forward" not in vars(module) and all(isinstance(hook, WeightNorm) for hook in hooks)
+    hooks = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
+    only_norm = all(
+        isinstance(x, WeightNorm) and x.name == "weight" for x in module._forward_pre_hooks.values()
+    )
+    return only_norm and not any(hooks) and not any(name in vars(module) for name in _METHODS)
+
+
+def _is_stock_convolution(layer: Any) -> bool:
+    base = nn.ConvTranspose1d if isinstance(layer, nn.ConvTranspose1d) else nn.Conv1d
+    inherits = all(getattr(type(layer), name, None) is getattr(base, name, None) for name in _METHODS)
+    return isinstance(layer, base) and inherits and layer.padding_mode == "zeros" and is_untouched(layer)
 
 
 def _describe(layer: Any) -> tuple[str, dict[str, Tensor]] | None:
     """The variant of an activation that can be fused, and its operands."""
     if type(layer) is nn.Tanh and is_untouched(layer):
         return "tanh", {}
-    if type(layer) is Snake and is_untouched(layer):
-        layer = SnakeOf(layer, layer.logscale)
-    if not isinstance(layer, SnakeOf):
+    if type(layer) is Snake:
+        layer = SnakeOf(layer)
+    if not (isinstance(layer, SnakeOf) and is_untouched(layer.module)):
         return None
     alpha: Any = layer.module.alpha
     beta = getattr(layer.module, "beta", None)
     operands = {"alpha": alpha.view(-1, 1)} | ({} if beta is None else {"beta": beta.view(-1, 1)})
-    return "logscale" if layer.logscale else "linear", operands
+    logscale = layer.module.logscale if isinstance(layer.module, Snake) else layer.logscale
+    return "logscale" if logscale else "linear", operands
 
 
-def _activate(layer: Any, x: Tensor) -> Tensor:
-    if isinstance(layer, SnakeOf) and (found := _describe(layer)):
-        return snake(x, found[1]["alpha"], found[1].get("beta"), logscale=layer.logscale)
-    return layer(x)
+def _apply(layer: Any, x: Tensor) -> Tensor:
+    """A layer on its own. One that Tilewright does not know gets the layout that PyTorch would give it."""
+    variant, operands = _describe(layer) or (None, {})
+    if operands:
+        return snake(x, operands["alpha"], operands.get("beta"), logscale=variant == "logscale")
+    return (layer.module if isinstance(layer, SnakeOf) else layer)(x if variant else x.contiguous())
 
 
 def _convolve(conv: Any, x: Tensor, skip: Tensor | None, following: Any) -> tuple[Tensor, Tensor | None]:
     """`conv(x) + skip`, and the activation that `following` starts with. Only a unit gets both apart."""
+    if not _is_stock_convolution(conv):
+        return _apply(conv, x) if skip is None else _apply(conv, x) + skip, None
     transposed = isinstance(conv, nn.ConvTranspose1d)
-    stock = getattr(type(conv), "forward", None) in (nn.Conv1d.forward, nn.ConvTranspose1d.forward)
-    if not (stock and conv.padding_mode == "zeros" and is_untouched(conv)):
-        return conv(x) if skip is None else conv(x) + skip, None
     keeps = isinstance(following, ResidualUnit)
     variant, operands = _describe(following.snake1 if keeps else following) or (None, {})
     epilogue = _EPILOGUES[variant, "beta" in operands, skip is not None, keeps]
@@ -104,8 +114,7 @@ def _convolve(conv: Any, x: Tensor, skip: Tensor | None, following: Any) -> tupl
 def _weight_of(conv: Any) -> tuple[Tensor, Tensor | None]:
     """The weight; or the direction and the magnitude of weight norm, which the kernels fold."""
     for hook in conv._forward_pre_hooks.values():  # the older form, whose `weight` is stale until a call
-        if hook.name == "weight":
-            return (conv.weight_v, conv.weight_g) if hook.dim == 0 else (hook.compute_weight(conv), None)
+        return (conv.weight_v, conv.weight_g) if hook.dim == 0 else (hook.compute_weight(conv), None)
     steps = getattr(getattr(conv, "parametrizations", None), "weight", None)
     if steps is not None and [(type(x).__name__, getattr(x, "dim", None)) for x in steps] == [
         ("_WeightNorm", 0)

@@ -13,9 +13,11 @@ from tilewright.conv.check import check
 from tilewright.conv.hopper import plan as hopper
 from tilewright.conv.portable import plan as portable
 from tilewright.conv.problem import Options, Problem
+from tilewright.epilogues.api import NO_EPILOGUE
 from tilewright.runtime.backends import announce, choose_among, logger
 from tilewright.runtime.cache import SpecCache
 from tilewright.runtime.device import Device, describe_device
+from tilewright.runtime.tensors import specs_of
 
 KERNEL_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": portable}
 """Fastest first. Each module has `decline` and `plan`. The last resort, "torch", takes every call."""
@@ -47,6 +49,12 @@ def _find_runner(specs: Sequence[Any], options: Options, tf32: bool, backend: st
 
 
 find_runner = SpecCache(_find_runner, telling=(0, 1))
+
+
+def describe(x: Tensor, weight: Tensor) -> Problem:
+    """Of a bare convolution, for tools that look at its plan."""
+    options = Options(False, 1, 0, 0, 0, 1, 1, NO_EPILOGUE.graph, ())
+    return check(specs_of((x, weight, None, None)), options, tf32=False)
 
 
 def choose_plan(problem: Problem, device: Device, backend: str) -> tuple[str, Plan | None]:

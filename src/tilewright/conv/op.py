@@ -18,8 +18,8 @@ _OPTIONS = (
 
 
 def _allocate(tensors: Sequence[Any], options: Options) -> list[Tensor]:
-    *batch, channels, length = check_shapes(Inputs._make(tensors[:FIXED]), options)
-    return [tensors[0].new_empty(*batch, length, channels).mT for _ in parse_graph(options.graph).outputs]
+    shape = check_shapes(Inputs._make(tensors[:FIXED]), options)
+    return [reference.new_output(tensors[0], shape) for _ in parse_graph(options.graph).outputs]
 
 
 call = define_op("convolution", Options, _OPTIONS, dispatch.run, _allocate, reference.convolve)

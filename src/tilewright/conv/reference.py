@@ -16,8 +16,7 @@ from tilewright.epilogues.reference import evaluate
 def convolve(tensors: Sequence[Any], options: Options) -> list[Tensor]:
     """In float32, or in float64 if the input is."""
     inputs: Inputs[Tensor] = Inputs._make(tensors[:FIXED])
-    shape, dtype = check_shapes(inputs, options), inputs.x.dtype
-    wide = torch.promote_types(dtype, torch.float32)
+    shape, wide = check_shapes(inputs, options), torch.promote_types(inputs.x.dtype, torch.float32)
     x, weight = inputs.x.to(wide), inputs.weight.to(wide)
     with torch.autocast(x.device.type, enabled=False):
         if inputs.magnitude is not None:
@@ -26,7 +25,13 @@ def convolve(tensors: Sequence[Any], options: Options) -> list[Tensor]:
         if inputs.bias is not None:
             acc = acc + inputs.bias.to(wide)[:, None]
         outputs = evaluate(parse_graph(options.graph), acc, tensors[FIXED:], options.numbers)
-    return [y.mT.to(dtype, copy=True, memory_format=torch.contiguous_format).mT for y in outputs]
+    return [new_output(inputs.x, shape).copy_(y) for y in outputs]
+
+
+def new_output(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Channels-last, and no view: autograd would refuse to let the caller change one in place."""
+    channels, length = shape[-2:]
+    return x.new_empty_strided(shape, (length * channels, 1, channels)[-len(shape) :])
 
 
 def _sums(x: Tensor, weight: Tensor, length: int, options: Options) -> Tensor:

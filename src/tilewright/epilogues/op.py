@@ -36,15 +36,17 @@ def define_op(
 
     def differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
         """Runs the reference again, and differentiates that."""
-        given, wanted = ctx.saved_tensors, ctx.needs_input_grad[0]
-
-        def outputs(*varied: Tensor) -> list[Tensor]:
-            remaining = iter(varied)
-            tensors = [next(remaining) if want else x for x, want in zip(given, wanted, strict=True)]
-            return reference(*unpack(tensors, *ctx.rest)[:2])
-
-        pull_back = torch.func.vjp(outputs, *(x for x, want in zip(given, wanted, strict=True) if want))[1]
-        found = iter(pull_back(list(gradients)))
+        wanted, twice = ctx.needs_input_grad[0], torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases, since one tensor can fill several places.
+            given = [x.view_as(x) if twice else x.detach() for x in ctx.saved_tensors]
+            varied = [x.requires_grad_() for x, want in zip(given, wanted, strict=True) if want]
+            outputs = reference(*unpack(given, *ctx.rest)[:2])
+            live = [(y, gradient) for y, gradient in zip(outputs, gradients, strict=True) if y.requires_grad]
+            results, seeds = [y for y, _ in live], [gradient for _, gradient in live]
+            found = iter(
+                torch.autograd.grad(results, varied, seeds, create_graph=twice, materialize_grads=True)
+            )
         return [next(found) if want else None for want in wanted], *[None] * len(ctx.rest)
 
     schema = f"(Tensor[] given, bool[] present, {options_schema}, str backend) -> Tensor[]"

@@ -1,32 +1,35 @@
 """Takes a call through check, plan and launch. All but the launch is cached by the call's specs."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import ModuleType
+from typing import Any
 
 import torch
 
+from tilewright.kda import trial
 from tilewright.kda.check import check
 from tilewright.kda.decode import plan as decode
 from tilewright.kda.hopper import plan as hopper
+from tilewright.kda.hybrid import plan as hybrid
 from tilewright.kda.portable import plan as portable
 from tilewright.kda.problem import Inputs, Options, Outputs, Problem, Runner
 from tilewright.kda.pytorch import launch as pytorch_launch
 from tilewright.kda.pytorch import plan as pytorch
-from tilewright.runtime.backends import announce, choose_backend, logger
+from tilewright.runtime.backends import Declined, announce, choose_backend, logger
 from tilewright.runtime.cache import SpecCache
 from tilewright.runtime.device import Device, describe_device
 from tilewright.runtime.tensors import Allocator, TensorSpec, allocator, specs_of
 
-PREFILL_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": portable, "torch": pytorch}
-"""Fastest first. Each module has `decline` and `plan`."""
-DECODE_BACKENDS: dict[str, ModuleType] = {"triton": decode, "torch": pytorch}
+TUNED_BACKENDS: dict[str, Any] = {"hopper": hopper, "blackwell": hybrid.BLACKWELL, "ampere": hybrid.AMPERE}
+PREFILL_BACKENDS: dict[str, Any] = TUNED_BACKENDS | {"triton": portable, "torch": pytorch}
+"""Fastest first. Each has `decline` and `plan`."""
+DECODE_BACKENDS: dict[str, Any] = {"triton": decode, "torch": pytorch}
 
 VECTORS = ("A_log", "dt_bias", "cu_seqlens", "state_indices", "has_initial_state", "snapshot_offsets")
 """The small inputs, which backends read without strides."""
 
-Plan = hopper.HopperPlan | portable.PortablePlan | decode.DecodePlan | pytorch.TorchPlan
+Plan = hopper.HopperPlan | hybrid.HybridPlan | portable.PortablePlan | decode.DecodePlan | pytorch.TorchPlan
 Results = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 """The output, the final states and the intermediate states."""
 
@@ -71,12 +74,40 @@ def _find_route(specs: tuple[TensorSpec, ...], options: Options, backend: str, h
     problem = check(Inputs._make(specs), options, history_entries)
     device = describe_device(problem.specs.q.device)
     name, plan = choose_plan(problem, device, backend)
+    if name in TUNED_BACKENDS and device.arch not in trial.PROVEN and problem.tokens:
+        name, plan = _vet(problem, device, backend, name)
     announce(f"{problem.name} runs on the {name!r} backend")
     logger.debug("%s: output %s is planned as %s", problem.name, problem.out_shape, plan)
     return _route(problem, plan)
 
 
 find_route = SpecCache(_find_route, telling=(0,))
+
+
+def _vet(problem: Problem, device: Device, backend: str, tuned: str) -> tuple[str, Plan]:
+    """The tuned backend if it passes its trial and compiles this call, and otherwise the portable one."""
+    make_plan, known = functools.partial(TUNED_BACKENDS[tuned].plan, device=device), dict(trial.verdicts)
+    attempts = functools.partial(_run_once, make_plan), lambda: _runner(problem, make_plan(problem))
+    reason = trial.objection(tuned, problem.specs.q.device, *attempts)
+    if trial.verdicts != known:
+        find_route.cache_clear()  # or a sequence's bits would depend on when its batch's shape was first seen
+    if reason and (backend != "auto" or (reason == trial.UNTRIED and problem.batch_invariant)):
+        raise Declined(f"{problem.name}: backend {tuned!r} cannot take this call: {reason}")
+    return choose_plan(problem, device, "triton" if reason else tuned)
+
+
+def _run_once(
+    make_plan: Callable[[Problem], Plan], inputs: Inputs[torch.Tensor], options: Options
+) -> Outputs[torch.Tensor]:
+    problem = describe(inputs, options)
+    outputs: Outputs[Any] = Outputs(
+        torch.empty_like(inputs.v),
+        inputs.v.new_empty(problem.state_shape, dtype=problem.state_dtype),
+        None,
+        None,
+    )
+    _runner(problem, make_plan(problem))(inputs, outputs)
+    return outputs
 
 
 def _route(problem: Problem, plan: Plan) -> Route:

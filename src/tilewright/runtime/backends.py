@@ -10,6 +10,10 @@ from tilewright.runtime.device import Device
 logger = logging.getLogger("tilewright")
 
 
+class Declined(ValueError):
+    """The backend that the user named cannot take the call."""
+
+
 @functools.lru_cache(maxsize=256)
 def announce(message: str) -> None:
     """Logs at INFO, once for each distinct message."""
@@ -31,7 +35,7 @@ def choose_backend(
             return name
         logger.debug("%s: backend %r declined: %s", op, name, reason)
         reasons.append(f"backend {name!r} cannot take this call: {reason}")
-    raise ValueError(f"{op}: {'; '.join(reasons)}")
+    raise Declined(f"{op}: {'; '.join(reasons)}")
 
 
 def choose_among(

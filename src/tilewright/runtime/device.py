@@ -35,6 +35,9 @@ class Device:
     def why_no_hopper_kernels(self) -> str | None:
         if self.capability != 90:
             return f"needs a Hopper GPU (sm_90), found {self.arch}"
+        return self.why_no_gluon()
+
+    def why_no_gluon(self) -> str | None:
         if self.interpreted:
             return "Gluon has no interpreter, and TRITON_INTERPRET is set"
         return self._why_no_triton()

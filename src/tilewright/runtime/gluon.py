@@ -1,10 +1,11 @@
 """What every Gluon kernel here needs, and how it differs between Triton releases."""
 
 import ctypes
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import _semantic
+from triton.experimental.gluon.language import _core, _semantic
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from tilewright.runtime.kernel import TensorMap
@@ -21,6 +22,12 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+
+
+@_core.builtin
+def capability(_semantic: Any = None) -> gl.constexpr:
+    """That of the instruction set being compiled for: 90 for sm_90. Triton's own query asks the driver."""
+    return gl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")))
 
 
 def tensor_map(

@@ -54,7 +54,7 @@ class TensorMap:
 class Kernel:
     """A Triton or Gluon function and its compiler options."""
 
-    def __init__(self, function: JITFunction, overlap: bool = False, **options: int | None) -> None:
+    def __init__(self, function: JITFunction, overlap: bool = False, **options: Any) -> None:
         """With `overlap`, it may start before the last kernel ends: see `tilewright.runtime.overlap`."""
         self.function = function
         self.options = {"enable_fp_fusion": True, **options, **({"launch_pdl": True} if overlap else {})}

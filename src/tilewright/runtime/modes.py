@@ -16,7 +16,7 @@ def wants_gradient(tensors: Sequence[Any]) -> bool:
 
 
 def is_traced(x: Tensor) -> bool:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch._C._is_tracing():  # the second is torch.jit.trace
         return True
     return type(x) is not Tensor or x.is_meta or torch._C._len_torch_dispatch_stack() > 0
 

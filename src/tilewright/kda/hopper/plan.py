@@ -27,8 +27,11 @@ class HopperPlan:
 
 
 def decline(problem: Problem, device: Device) -> str | None:
-    if reason := device.why_no_hopper_kernels():
-        return reason
+    return device.why_no_hopper_kernels() or why_not_tuned(problem)
+
+
+def why_not_tuned(problem: Problem) -> str | None:
+    """What preparation needs, on any GPU."""
     if (problem.key_dim, problem.value_dim) != (DIM, DIM):
         return f"needs K = V = {DIM}, got K = {problem.key_dim} and V = {problem.value_dim}"
     if problem.dtypes not in ({torch.bfloat16}, {torch.float16}):

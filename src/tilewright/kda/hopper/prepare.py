@@ -4,8 +4,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
 
+from tilewright.compiler.copies.layout import copy_layout
 from tilewright.kda.hopper.chunk import RawBlock, prepare_chunks
-from tilewright.kda.hopper.operands import CHUNK, DIM, Scratch, allocate_ring, retyped, stage_of, store_stage
+from tilewright.kda.hopper.operands import (
+    CHUNK,
+    DIM,
+    TILE,
+    Operands,
+    Scratch,
+    allocate_ring,
+    retyped,
+    stage_of,
+    store_stage,
+)
 from tilewright.kda.hopper.warp_tiles import indices
 from tilewright.kda.stages.arguments import Tokens
 from tilewright.kda.stages.gates import Gates, lifted_log_decay, load_beta
@@ -24,28 +35,32 @@ def kda_prepare(
     out: gl.tensor,
     SOLVE_PARTS: gl.constexpr,
 ) -> None:
+    index, head, block = claim_work(tokens, sequences, slab, out)
+    if block.start < block.end:
+        ring = allocate_ring(1, gl.num_warps() * CHUNK, SOLVE_PARTS)
+        prepare_block(tokens, block, head, stage_of(ring, 0))
+        fence_async_shared()
+        barrier()
+        store_stage(ring, 0, Scratch(wide, small), index)
+        tma.store_wait(0)
+
+
+@gluon.jit
+def claim_work(
+    tokens: Tokens, sequences: Sequences, slab: Slab, out: gl.tensor
+) -> tuple[gl.tensor, gl.tensor, Span]:
+    """This CTA's place in scratch, its head and its rows."""
     heads = tokens.heads.to(gl.int32)
     # Last block first: the scan starts with what was written last, and finds it in L2.
     index = gl.num_programs(0) - 1 - gl.program_id(0)
     slot, head = slab.first + index // heads, index % heads
-
     row, channel = coordinates(True, 0)
-    block = claim_block(sequences, out + head * DIM, tokens.heads * DIM, slot, row, channel, DIM)
-    if block.start < block.end:
-        prepare_block(tokens, block, head, Scratch(wide, small), index, SOLVE_PARTS)
+    return index, head, claim_block(sequences, out + head * DIM, tokens.heads * DIM, slot, row, channel, DIM)
 
 
 @gluon.jit
-def prepare_block(
-    tokens: Tokens,
-    block: Span,
-    head: gl.tensor,
-    scratch: Scratch,
-    index: gl.tensor,
-    SOLVE_PARTS: gl.constexpr,
-) -> None:
-    ring = allocate_ring(1, gl.num_warps() * CHUNK, SOLVE_PARTS)
-    operands = stage_of(ring, 0)
+def prepare_block(tokens: Tokens, block: Span, head: gl.tensor, operands: Operands) -> None:
+    """Leaves the operands in shared memory. It needs nothing newer than sm_80."""
     dtype: gl.constexpr = tokens.q.data.dtype.element_ty
     raw = RawBlock(retyped(operands.q, dtype), retyped(operands.k, dtype), retyped(operands.w, gl.float16))
 
@@ -61,10 +76,6 @@ def prepare_block(
     barrier()
 
     prepare_chunks(raw, operands, beta, tokens.scale, tokens.NORMALIZE)
-    fence_async_shared()
-    barrier()
-    store_stage(ring, 0, scratch, index)
-    tma.store_wait(0)
 
 
 @gluon.jit
@@ -107,7 +118,7 @@ def coordinates(VECTORS: gl.constexpr, FIRST: gl.constexpr) -> tuple[gl.tensor, 
     Without vectors, lanes run along tokens: that is the unit stride of a convolution's output.
     """
     if VECTORS:
-        layout: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
+        layout: gl.constexpr = copy_layout([gl.num_warps() * CHUNK, DIM], gl.bfloat16, TILE, gl.num_warps())
     else:
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [32, 1], [gl.num_warps() // 2, 2], [1, 0])  # type: ignore[no-redef]
     row = gl.arange(0, gl.num_warps() * CHUNK, gl.SliceLayout(1, layout))

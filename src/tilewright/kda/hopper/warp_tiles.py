@@ -4,6 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
+from tilewright.runtime.gluon import capability
+
+MUL = gl.constexpr("mul.bf16x2 $0, $1, $2;")
+FMA = gl.constexpr("{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }")
+"""The same product, by adding -0. Below sm_90 there is no other."""
+
 
 @gluon.constexpr_function
 def accumulator_layout(warps: int) -> gl.NVMMADistributedLayout:
@@ -62,7 +68,8 @@ def scaled(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
     if x.dtype == gl.bfloat16:
         # Two products an instruction, and a factor that is used twice is converted once.
         pairs = [x, factor.to(gl.bfloat16)]
-        return gl.inline_asm_elementwise("mul.bf16x2 $0, $1, $2;", "=r,r,r", pairs, gl.bfloat16, True, 2)
+        MULTIPLY: gl.constexpr = MUL if capability() >= 90 else FMA
+        return gl.inline_asm_elementwise(MULTIPLY, "=r,r,r", pairs, gl.bfloat16, True, 2)
     else:
         return (x.to(gl.float32) * factor).to(gl.bfloat16)
 

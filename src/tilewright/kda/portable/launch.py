@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from tilewright.kda.portable.operands import Tiles
-from tilewright.kda.portable.plan import PortablePlan, tile_for
+from tilewright.kda.portable.plan import CHUNK, PortablePlan, tile_for
 from tilewright.kda.portable.prepare import kda_portable_prepare
 from tilewright.kda.portable.scan import kda_portable_scan
 from tilewright.kda.stages.arguments import Call, schedule
@@ -18,11 +18,12 @@ def list_launches(call: Call, plan: PortablePlan) -> list[Launch]:
     tiles, parts = Tiles(*map(tl.constexpr, sizes + choices)), cdiv(problem.value_dim, plan.value_tile)
 
     prepare = Kernel(kda_portable_prepare, num_warps=1)
-    scan = Kernel(kda_portable_scan, num_warps=plan.scan_warps, num_stages=plan.scan_stages)
+    scan = Kernel(kda_portable_scan, num_warps=plan.scan_warps)
     tokens, sequences, states = call.tokens(), call.sequences(), call.states(call.carry(plan.slabs))
     scanned = (scratch, call.strided("v"), out, states, sequences, problem.value_heads)
+    pipeline = tl.constexpr(CHUNK), tl.constexpr(plan.scan_stages)
     launches = []
     for slab, chunks, pieces in schedule(problem, plan.slabs):
         launches.append(Launch(prepare, chunks, (scratch, tokens, sequences, slab, out, tiles)))
-        launches.append(Launch(scan, pieces * parts, (*scanned, slab, tiles)))
+        launches.append(Launch(scan, pieces * parts, (*scanned, slab, tiles, *pipeline)))
     return launches

@@ -34,13 +34,22 @@ class Operands(NamedTuple):
 
 
 @triton.jit
-def operands_at(scratch: tl.tensor, index: tl.tensor, KEY_TILE: tl.constexpr) -> Operands:
+def starts_of(scratch: tl.tensor, index: tl.tensor, KEY_TILE: tl.constexpr) -> Operands:
+    """The first element of each operand of the `index`-th chunk."""
     WIDE: tl.constexpr = CHUNK * KEY_TILE
     SQUARE: tl.constexpr = CHUNK * CHUNK
     DECAY: tl.constexpr = KEY_TILE * 32 // scratch.dtype.element_ty.primitive_bitwidth
-    base = scratch + index * (3 * WIDE + 3 * SQUARE + DECAY)
-    token = tl.arange(0, CHUNK)
-    wide = base + token[:, None] * KEY_TILE
-    square = base + 3 * WIDE + (token[:, None] * CHUNK + token[None, :])
-    decay = (base + 3 * WIDE + 3 * SQUARE).to(tl.pointer_type(tl.float32))
+    SIZE: tl.constexpr = 3 * WIDE + 3 * SQUARE + DECAY
+    wide = scratch + index * SIZE
+    square = wide + 3 * WIDE
+    decay = (scratch + (SIZE - DECAY)).to(tl.pointer_type(tl.float32)) + index * (SIZE * KEY_TILE // DECAY)
     return Operands(wide, wide + WIDE, wide + 2 * WIDE, square, square + SQUARE, square + 2 * SQUARE, decay)
+
+
+@triton.jit
+def operands_at(scratch: tl.tensor, index: tl.tensor, KEY_TILE: tl.constexpr) -> Operands:
+    x, token = starts_of(scratch, index, KEY_TILE), tl.arange(0, CHUNK)
+    row, cell = token[:, None] * KEY_TILE, token[:, None] * CHUNK + token[None, :]
+    return Operands(
+        x.q + row, x.k + row, x.w + row, x.solve + cell, x.solve_rest + cell, x.qk + cell, x.decay
+    )

@@ -156,6 +156,16 @@ def record_state(
 
 
 @triton.jit
+def next_record(states: States, piece: Piece, token: tl.tensor, snapshot: tl.tensor) -> tl.tensor:
+    """The first token at least a chunk after `token` whose state `record_state` may want."""
+    following = tl.where(snapshot >= token + SNAPSHOT_STEP, snapshot, (1 << 31) - 1)
+    if states.history is not None:
+        spacing = states.history.spacing.to(tl.int32)
+        following = tl.minimum(following, token + spacing - (piece.done + token).to(tl.int32) % spacing)
+    return following
+
+
+@triton.jit
 def within(states: States, cells: Cells) -> tl.tensor:
     return (cells.value < states.V) & (cells.key < states.K)
 

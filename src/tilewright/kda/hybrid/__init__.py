@@ -1,0 +1,1 @@
+"""The `blackwell` and `ampere` backends: the preparation of `hopper`, and the scan of `triton`."""

@@ -1,0 +1,54 @@
+"""Which calls the `blackwell` and `ampere` backends take, and how they run them.
+
+They are one source, in which `tl.dot` becomes tcgen05 or mma.sync. Both also run on Hopper, and are
+tested there.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.kda.hopper.plan import DIM, why_not_tuned
+from tilewright.kda.portable.plan import CHUNK
+from tilewright.kda.problem import Problem
+from tilewright.kda.slabs import Slabs, plan_slabs
+from tilewright.runtime.device import Device
+
+BLOCK = 32
+"""Tokens in one CTA of preparation. Three such CTAs fit the 100 KiB of sm_86."""
+CHUNK_BYTES = 2 * CHUNK * (3 * DIM + 3 * CHUNK) + 4 * DIM
+
+
+@dataclass(frozen=True)
+class HybridPlan:
+    solve_parts: int
+    """The bf16 numbers that sum to each entry of a chunk's triangular solve."""
+    value_tile: int
+    """Value channels in one scan program, 16 to a warp."""
+    stages: int
+    instruction_set: str | None
+    """An older one than the GPU's own, if the compiler is to keep to that."""
+    slabs: Slabs
+
+
+@dataclass(frozen=True)
+class Backend:
+    mma_sync: bool
+    """Whether its products are each warp's own, rather than asynchronous."""
+
+    def decline(self, problem: Problem, device: Device) -> str | None:
+        if self.mma_sync and device.capability < 80:
+            return f"needs an NVIDIA GPU from sm_80 on, found {device.arch}"
+        if not self.mma_sync and not _has_asynchronous_products(device):
+            return f"needs sm_100, sm_103 or sm_90, found {device.arch}"
+        return device.why_no_gluon() or why_not_tuned(problem)
+
+    def plan(self, problem: Problem, device: Device) -> HybridPlan:
+        instruction_set = "sm80" if self.mma_sync and _has_asynchronous_products(device) else None
+        slabs = plan_slabs(problem, BLOCK, BLOCK // CHUNK * CHUNK_BYTES)
+        return HybridPlan(1 + problem.may_overshoot, 64, 3, instruction_set, slabs)
+
+
+def _has_asynchronous_products(device: Device) -> bool:
+    return device.capability in (90, 100, 103)
+
+
+BLACKWELL, AMPERE = Backend(mma_sync=False), Backend(mma_sync=True)
