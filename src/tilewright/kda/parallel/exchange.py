@@ -83,7 +83,21 @@ class _AcrossRanks(torch.autograd.Function):
 
 def _gather(matrices: tuple[Tensor, ...], group: "dist.ProcessGroup") -> tuple[Tensor, ...]:
     """Every rank's matrices, in one collective. Each result has a leading axis of ranks."""
-    own = torch.cat(matrices, dim=-1)
-    everyones = own.new_empty((dist.get_world_size(group), *own.shape))
-    dist.all_gather(list(everyones.unbind()), own, group)
+    everyones = _all_gather(torch.cat(matrices, dim=-1), group.group_name, dist.get_world_size(group))
     return everyones.split([x.shape[-1] for x in matrices], dim=-1)
+
+
+@torch.library.custom_op("tilewright::all_gather", mutates_args=())
+def _all_gather(own: Tensor, group_name: str, ranks: int) -> Tensor:
+    """An op, or `torch.compile` would swap in a functional collective, which crashes in gloo on a GPU."""
+    everyones = _allocate(own, group_name, ranks)
+    group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[attr-defined, arg-type]
+    dist.all_gather(list(everyones.unbind()), own, group)
+    return everyones
+
+
+def _allocate(own: Tensor, group_name: str, ranks: int) -> Tensor:
+    return own.new_empty((ranks, *own.shape))
+
+
+_all_gather.register_fake(_allocate)
