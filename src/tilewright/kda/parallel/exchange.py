@@ -51,7 +51,9 @@ class _AcrossRanks(torch.autograd.Function):
         out = op.call(inputs, options._replace(output_final_state=False), backend, 0)[0]
         final_state = out.new_empty(0)
         if options.output_final_state:
-            final_state = oriented(problem, compose(offsets[0], linears[1:], offsets[1:])).contiguous()
+            # A copy: if a result is also an intermediate, torch.compile 2.11 drops its gradient.
+            final_state = oriented(problem, compose(offsets[0], linears[1:], offsets[1:]))
+            final_state = final_state.clone(memory_format=torch.contiguous_format)
         ctx.save_for_backward(linears[rank + 1 :].clone(), *inputs)
         ctx.options, ctx.backend, ctx.group = options, backend, group
         return out, final_state
