@@ -9,7 +9,7 @@ demo: $(VENV)/.tilewright
 
 # The large tests need the GPU's memory to themselves.
 test: $(VENV)/.tilewright
-	$(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 8 -m "not large"
+	$(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal -m "not large"
 	$(PYTHON) -m pytest -q -m large
 
 lint: $(VENV)/.tilewright

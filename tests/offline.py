@@ -5,6 +5,7 @@ A kernel that was defined under `TRITON_INTERPRET` cannot be compiled, so this r
 
 import collections
 import contextlib
+import importlib.metadata
 import re
 import subprocess
 import tempfile
@@ -104,6 +105,14 @@ def compile_problem(problem, arch, backend):
     return [read_binary(kernel) for kernel in compile_launches(problem, arch, backend)]
 
 
+def disassembler(kernel):
+    """The one that Triton 3.6 brings cannot read sm_103."""
+    if kernel.metadata.target.arch != 103:
+        return CUOBJDUMP
+    files = importlib.metadata.files("nvidia-cuda-cuobjdump")
+    return next(file.locate() for file in files if file.name == "cuobjdump")
+
+
 def read_binary(kernel):
     if "cubin" not in kernel.asm:
         listing = kernel.asm["amdgcn"]
@@ -114,7 +123,9 @@ def read_binary(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        listing = subprocess.check_output([CUOBJDUMP, "-res-usage", "-sass", cubin.name], text=True)
+        listing = subprocess.check_output(
+            [disassembler(kernel), "-res-usage", "-sass", cubin.name], text=True
+        )
     code = [(int(at, 16), opcode, guard + rest) for at, guard, opcode, rest in INSTRUCTION.findall(listing)]
     branches = [
         (int(TARGET.search(rest)[0], 16), address) for address, opcode, rest in code if opcode == "BRA"

@@ -42,7 +42,9 @@ def test_on_hopper_the_scans_and_the_keys_use_wgmma_and_spill_nothing_in_their_i
 @pytest.mark.parametrize("arch", [arch for arch in offline.SHARED_LIMITS if arch != "sm_90"])
 @absent_gpu.compiles
 def test_elsewhere_the_kernels_use_tensor_cores_and_fit(arch):
-    for binary in build(raw_case([100]), arch):
+    """Full heads take long to compile, so they go to the GPUs with the least shared memory."""
+    dim = 128 if arch in ("sm_86", "gfx942") else 32
+    for binary in build(raw_case([100], dims=(dim, dim)), arch):
         assert any(binary.instructions[name] for name in offline.PRODUCTS), binary.name
         assert binary.shared_bytes <= offline.SHARED_LIMITS[arch], binary.name
 
