@@ -14,8 +14,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def accelerate(model: Model) -> Model:
     """Makes a transformers model's KDA layers or DAC codec run on Tilewright, in place, and returns it.
 
-    Its weights and state dict stay as they are, and no other model changes. A call that needs gradients
-    runs on the stock kernels.
+    Its weights and state dict stay as they are, and no other model changes. A call of DAC that needs
+    gradients runs the stock code.
 
     Raises:
         ValueError: The model has no layer that Tilewright knows. It is left unchanged.
