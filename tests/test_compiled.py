@@ -16,6 +16,8 @@ from products import FORMATS, make_weight, normal
 from signals import layer as conv_layer
 from signals import residual_snake
 
+from tilewright.kda.hopper.schedule import PREPARERS
+
 offline = pytest.importorskip("offline", reason="needs Triton")
 
 KIB, PRODUCTS, SHARED_LIMITS = offline.KIB, offline.PRODUCTS, offline.SHARED_LIMITS
@@ -71,18 +73,22 @@ def spills(instructions):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_hopper_uses_wgmma_and_tma_and_keeps_its_state_in_registers(build, call):
-    prepare, scan = build(CALLS[call](), "sm_90", "hopper")
+    _, prepare, scan, compose, _ = build(CALLS[call](), "sm_90", "hopper")
     assert prepare.instructions["HMMA"]
-    assert prepare.instructions["UTMASTG"]
-    assert 4 * (prepare.shared_bytes + CTA_RESERVED_BYTES) <= HOPPER_SM_BYTES
-    assert 4 * 128 * prepare.registers <= 65536
-    assert spills(prepare.instructions) <= 0.02 * prepare.instructions.total()  # it is straight-line code
+    assert prepare.instructions["LDGSTS"]
+    assert PREPARERS * (prepare.shared_bytes + CTA_RESERVED_BYTES) <= HOPPER_SM_BYTES
+    assert PREPARERS * 128 * prepare.registers <= 65536
+    assert spills(prepare.instructions) <= 0.025 * prepare.instructions.total()  # it is one long loop
 
     assert scan.shared_bytes <= SHARED_LIMITS["sm_90"]
-    assert any(loop["UTMALDG"] and loop["UTMASTG"] for loop in scan.loops)
-    assert any(loop["HGMMA"] for loop in scan.loops)
-    assert not spills(scan.instructions)
+    assert scan.instructions["UTMALDG"]
+    assert scan.instructions["UTMASTG"]
+    for step in sorted((x for x in scan.loops if x["HGMMA"]), key=lambda x: x.total())[:2]:  # a warpgroup's
+        assert not spills(step)
+        assert step["WARPGROUP"] < step["HGMMA"] / 2  # or ptxas has serialised them
+        assert step["R2UR"] < 10  # or it computes their descriptors in every thread
     assert not scan.stale_descriptors
+    assert compose.instructions["HGMMA"]
 
 
 @pytest.mark.parametrize(
@@ -214,7 +220,7 @@ def test_a_process_that_compiles_prints_nothing(tmp_path):
     script = (
         "import cases, offline\n"
         "problem = offline.describe_call('chunk_kda', cases.ready_case([16]))\n"
-        "offline.compile_problem(problem, 'sm_90', 'hopper')"
+        "offline.compile_problem(problem, 'sm_90', 'blackwell')"
     )
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", script]

@@ -9,7 +9,7 @@ from tilewright.kda.dispatch import choose_plan, describe
 from tilewright.kda.problem import Inputs, Options
 from tilewright.runtime.device import Device
 
-H100 = Device("H100", "sm_90", "3.6.0")
+H100 = Device("H100", "sm_90", "3.6.0", multiprocessors=132)
 
 
 def problem(tokens=100, heads=2, sequences=1, dim=128, dtype=torch.bfloat16, **options):
@@ -50,9 +50,9 @@ def test_auto_chooses_the_fastest_backend_that_takes_the_call(device, call, back
     ("tokens", "heads", "sequences"), [(1, 1, 1), (8192, 96, 6), (10**6, 32, 1), (10**8, 96, 70_000)]
 )
 def test_slabs_cover_every_slot_within_one_gib(backend, tokens, heads, sequences):
-    slabs = choose_plan(problem(tokens, heads, sequences), H100, backend)[1].slabs
-    ranges = slabs.ranges()
-    assert slabs.scratch_bytes <= 1 << 30
+    plan = choose_plan(problem(tokens, heads, sequences), H100, backend)[1]
+    slabs, ranges = plan.slabs, plan.slabs.ranges()
+    assert plan.scratch_bytes <= 1 << 30
     assert (ranges[0][0], ranges[-1][1]) == (0, slabs.slots)
     assert all(earlier[1] == later[0] for earlier, later in itertools.pairwise(ranges))
 
@@ -68,3 +68,27 @@ def test_slabs_cover_every_slot_within_one_gib(backend, tokens, heads, sequences
 )
 def test_the_solve_is_split_unless_beta_cannot_overshoot(options, parts):
     assert choose_plan(problem(**options), H100, "hopper")[1].solve_parts == parts
+
+
+def schedule(*shape, multiprocessors=132, **options):
+    device = Device("Hopper", "sm_90", "3.6.0", multiprocessors=multiprocessors)
+    return choose_plan(problem(*shape, **options), device, "hopper")[1].schedules[0]
+
+
+def test_only_few_long_sequences_are_split_and_never_with_batch_invariant():
+    assert schedule(65536, 4).split
+    assert not schedule(65536, 4, batch_invariant=True).split
+    assert not schedule(512, 4).split
+    assert not schedule(8192, 32).split
+
+
+def test_few_heads_are_scanned_in_halves():
+    assert (schedule(8192, 12).halves, schedule(8192, 96).halves) == (1, 2)
+
+
+@pytest.mark.parametrize("multiprocessors", [16, 78, 114, 132])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (8192, 96, 6), (256, 32, 256), (10**5, 2, 1)])
+def test_every_slot_has_a_turn_and_preparation_keeps_a_multiprocessor(shape, multiprocessors):
+    found, (tokens, heads, sequences) = schedule(*shape, multiprocessors=multiprocessors), shape
+    assert 0 <= found.tickets - heads * (tokens // 32 + sequences) < found.turns
+    assert found.vacated < multiprocessors

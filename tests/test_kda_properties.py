@@ -16,7 +16,7 @@ def draw_case(seed, sequences):
     """Lengths crowd around the borders of chunks and blocks."""
     rng = random.Random(seed)
     lengths = [max(16 * rng.choice([0, 1, 2, 4, 5, 8]) + rng.randint(-2, 2), 0) for _ in range(sequences)]
-    lengths[0] += 30
+    lengths[0] += 33
     return raw_case(lengths, heads=rng.choice([1, 3]), gate=rng.choice(list(GATES)), seed=seed), rng
 
 
@@ -38,7 +38,8 @@ def test_a_sequence_cut_anywhere_resumes_from_its_state(backend, seed):
 def test_a_cut_between_chunks_changes_no_bit(kernels, seed):
     case, rng = draw_case(seed, sequences=1)
     tokens = case["q"].shape[1]
-    cut = rng.randrange(16, tokens, 16)
+    step = 32 if kernels == "hopper" else 16
+    cut = rng.randrange(step, tokens, step)
     head, state = run(rows(case, 0, cut, case["initial_state"]), kernels)
     tail, state = run(rows(case, cut, tokens, state), kernels)
     assert_identical((torch.cat([head, tail], dim=1), state), run(case, kernels))

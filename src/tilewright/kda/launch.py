@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from tilewright.kda.hopper.plan import HopperPlan
 from tilewright.kda.problem import Inputs, Outputs, Problem, Runner
 from tilewright.kda.stages.arguments import Call
 from tilewright.runtime.program import link, list_launches
@@ -12,8 +11,7 @@ from tilewright.runtime.program import link, list_launches
 
 def make_runner(problem: Problem, plan: Any) -> Runner:
     program = link(list_launches(Call.describe(problem), plan), problem.specs.q.device)
-    scratch_bytes = plan.slabs.scratch_bytes if hasattr(plan, "slabs") else 0
-    stage_values = isinstance(plan, HopperPlan) and plan.stage_values
+    scratch_bytes, stage_values = plan.scratch_bytes, plan.stage_values
     handed_over = ["out", "snapshot_states", *["initial_state"] * problem.pooled]
     written = [Inputs._fields.index(name) for name in handed_over if getattr(problem.specs, name)]
 

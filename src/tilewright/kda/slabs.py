@@ -30,16 +30,16 @@ class Slabs:
         return [(first, min(first + self.width, self.slots)) for first in range(0, self.slots, self.width)]
 
 
-def plan_slabs(problem: Problem, block: int, head_bytes: int) -> Slabs:
-    """`head_bytes` holds the operands of one head over `block` tokens."""
+def plan_slabs(problem: Problem, block: int, head_bytes: int, reserved: int = 0) -> Slabs:
+    """`head_bytes` holds the operands of one head over `block` tokens. The backend keeps `reserved` more."""
     if problem.packed:
         slots = problem.tokens // block + problem.sequences
     else:
         slots = problem.batch * cdiv(problem.tokens, block)
     slot_bytes = problem.value_heads * head_bytes
     carry_bytes = 2 * problem.value_heads * problem.key_dim * problem.value_dim * 4
-    if slots * slot_bytes <= SCRATCH_BUDGET:
+    if slots * slot_bytes <= SCRATCH_BUDGET - reserved:
         return Slabs(slots, max(slots, 1), slots * slot_bytes, slots * slot_bytes)
-    widest = max((SCRATCH_BUDGET - carry_bytes) // slot_bytes, 1)
+    widest = max((SCRATCH_BUDGET - reserved - carry_bytes) // slot_bytes, 1)
     width = cdiv(slots, cdiv(slots, widest))
     return Slabs(slots, width, width * slot_bytes, width * slot_bytes + carry_bytes)

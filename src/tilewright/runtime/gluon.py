@@ -62,3 +62,16 @@ def allocate_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared
 def powers_of_two(first: int, end: int) -> list[int]:
     """From `first` up to, and without, `end`: the bases of a linear layout."""
     return [1 << bit for bit in range(first.bit_length() - 1, end.bit_length() - 1)]
+
+
+@gluon.jit
+def pinned(indices: gl.tensor) -> gl.tensor:
+    """Keeps what is computed from these inside the loop. LLVM would hoist it all, and then spill it."""
+    return indices + gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def from_lane(x: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
+    """One thread's int32, for its whole warp. ptxas then knows it to be uniform."""
+    SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+    return gl.inline_asm_elementwise(SHUFFLE, "=r,r,r", [x, gl.to_tensor(LANE)], gl.int32, False, 1)

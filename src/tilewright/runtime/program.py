@@ -24,7 +24,8 @@ def list_launches(call: Any, plan: Any) -> list[Launch]:
 
 
 def link(launches: list[Launch], device: torch.device) -> Program:
-    """Compiles whatever is new, and launches nothing."""
+    """Compiles whatever is new, and launches nothing. A launch of no programs is only compiled."""
+    idle, launches = [x for x in launches if not x.programs], [x for x in launches if x.programs]
     if describe_device(device).interpreted:
 
         def interpret(tensors: Sequence[Any]) -> None:
@@ -33,6 +34,8 @@ def link(launches: list[Launch], device: torch.device) -> Program:
 
         return interpret
 
+    for launch in idle:
+        load(launch, device)
     binaries = [load(launch, device) for launch in launches]
     try:
         return cuda.Program(launches, binaries, device)

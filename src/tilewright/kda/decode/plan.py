@@ -19,6 +19,8 @@ class DecodePlan:
     """Value channels in one program."""
     registers: int | None
     """A cap for each thread of a program's one warp."""
+    scratch_bytes = 0
+    stage_values = False
 
 
 def plan(problem: Problem, device: Device) -> DecodePlan:

@@ -2,50 +2,76 @@
 
 from dataclasses import dataclass
 
-import torch
-
+from tilewright.kda.hopper.schedule import MOST_LANES, Schedule, choose_schedule
 from tilewright.kda.problem import Problem
 from tilewright.kda.slabs import Slabs, plan_slabs
+from tilewright.kda.tuned.plan import CHUNK, DIM, why_not_tuned
 from tilewright.runtime.device import Device
-from tilewright.runtime.tensors import TensorSpec
+from tilewright.runtime.tensors import SCRATCH_ALIGNMENT, TensorSpec, round_up
 
-DIM = 128
-TOKEN_BYTES = 3 * DIM * 2 + 4 * 16 * 2
-"""Scratch for one token of one head: three rows of bf16, and its share of up to four 512-byte tiles."""
+WIDE_BYTES, SQUARE_BYTES, DECAY_BYTES = 2 * CHUNK * DIM, 2 * CHUNK * CHUNK, 4 * DIM
+STAGE_BYTES = 32 << 10
+"""Of shared memory, for the operands of a chunk."""
+HALFWAY_BYTES = WIDE_BYTES // 2 + DECAY_BYTES
+STATE_BYTES = 4 * DIM * DIM
+ENTRY_WORDS = 16
+"""Of a turn, in the timetable."""
+LINE_WORDS = 32
+"""Words on the board that many CTAs watch each get a cache line. Sharing one can stall half the chip."""
+BOARD_WORDS = (4 + LINE_WORDS) * MOST_LANES
+"""Besides a word for each turn."""
 
 
 @dataclass(frozen=True)
 class HopperPlan:
-    block: int
-    """Tokens in a pipeline stage, and in one CTA of preparation."""
-    stages: int
     solve_parts: int
     """The bf16 numbers that sum to each entry of a chunk's triangular solve."""
+    halfway: bool
+    """Whether a state may be wanted halfway through a chunk."""
     stage_values: bool
     """Whether v is first copied into the output, because TMA cannot read it where it is."""
     slabs: Slabs
+    schedules: tuple[Schedule, ...]
+    """One for each slab."""
+
+    @property
+    def states_offset(self) -> int:
+        """After the slabs, scratch holds a state and a map for each lane, the timetable and the board."""
+        return round_up(self.slabs.scratch_bytes, SCRATCH_ALIGNMENT)
+
+    @property
+    def timetable_offset(self) -> int:
+        return self.states_offset + 2 * STATE_BYTES * max(x.lanes for x in self.schedules)
+
+    @property
+    def board_offset(self) -> int:
+        entries = max(x.tickets for x in self.schedules)
+        return self.timetable_offset + round_up(4 * ENTRY_WORDS * entries, SCRATCH_ALIGNMENT)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.board_offset + 4 * (BOARD_WORDS + max(x.tickets for x in self.schedules))
 
 
 def decline(problem: Problem, device: Device) -> str | None:
     return device.why_no_hopper_kernels() or why_not_tuned(problem)
 
 
-def why_not_tuned(problem: Problem) -> str | None:
-    """What preparation needs, on any GPU."""
-    if (problem.key_dim, problem.value_dim) != (DIM, DIM):
-        return f"needs K = V = {DIM}, got K = {problem.key_dim} and V = {problem.value_dim}"
-    if problem.dtypes not in ({torch.bfloat16}, {torch.float16}):
-        return f"needs q, k and v all bfloat16 or all float16, got {sorted(map(str, problem.dtypes))}"
-    return None
-
-
 def plan(problem: Problem, device: Device) -> HopperPlan:
-    block = 64
-    slabs = plan_slabs(problem, block, block * TOKEN_BYTES)
-    stage_values = row_pitch(problem.specs.v) is None
-    return HopperPlan(
-        block, stages=3, solve_parts=1 + problem.may_overshoot, stage_values=stage_values, slabs=slabs
+    units, parts = min(max(device.multiprocessors, 2), MOST_LANES), 1 + problem.may_overshoot
+    halfway = problem.specs.snapshot_states is not None or problem.history_spacing % CHUNK != 0
+    size = chunk_bytes(parts, halfway)
+    # A budget's worth of chunks needs under 3 MiB of timetable and board.
+    slabs = plan_slabs(problem, CHUNK, size, reserved=2 * units * STATE_BYTES + (3 << 20))
+    schedules = tuple(
+        choose_schedule(problem, end - first, slabs.slots, units) for first, end in slabs.ranges()
     )
+    return HopperPlan(parts, halfway, row_pitch(problem.specs.v) is None, slabs, schedules)
+
+
+def chunk_bytes(solve_parts: int, halfway: bool) -> int:
+    """In scratch. `tilewright.kda.hopper.operands` has the layout."""
+    return 3 * WIDE_BYTES + DECAY_BYTES + (1 + solve_parts) * SQUARE_BYTES + halfway * HALFWAY_BYTES
 
 
 def row_pitch(v: TensorSpec) -> int | None:

@@ -1,126 +1,100 @@
-"""The first kernel: one CTA reads one block of one head, and writes its operands to scratch."""
+"""Persistent CTAs prepare chunks, and announce each to its lane."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from tilewright.compiler.copies.layout import copy_layout
-from tilewright.kda.hopper.chunk import RawBlock, prepare_chunks
-from tilewright.kda.hopper.operands import (
-    CHUNK,
-    DIM,
-    TILE,
-    Operands,
-    Scratch,
-    allocate_ring,
-    retyped,
-    stage_of,
-    store_stage,
+from tilewright.kda.hopper.board import IN_OWN_SLOT, IN_RING, PREPARED, await_room, read_limits, signal
+from tilewright.kda.hopper.lanes import (
+    HALFWAY,
+    HEAD,
+    LANE,
+    PADDED_SLOT,
+    RING_TURN,
+    ROWS,
+    TURN,
+    Lanes,
+    index_of,
 )
-from tilewright.kda.hopper.warp_tiles import indices
+from tilewright.kda.hopper.operands import Scratch, targets_at
+from tilewright.kda.hopper.tickets import (
+    allocate_mailbox,
+    collect,
+    draw_after,
+    first_ticket,
+    post,
+    read_task,
+    window_of,
+    word,
+)
 from tilewright.kda.stages.arguments import Tokens
-from tilewright.kda.stages.gates import Gates, lifted_log_decay, load_beta
-from tilewright.kda.stages.sequences import Sequences, Slab, Span, claim_block
-from tilewright.kda.stages.strided import Strided, tile_of
-from tilewright.runtime.gluon import async_load, barrier
+from tilewright.kda.stages.sequences import Sequences
+from tilewright.kda.tuned.decays import allocate_products, decay_tiles, take_tile
+from tilewright.kda.tuned.inputs import allocate_inputs, claim_rows, fetch_inputs, load_parameters
+from tilewright.kda.tuned.norms import allocate_norms, find_norms
+from tilewright.kda.tuned.solve import allocate_lower, solve_writes, sum_products
+from tilewright.kda.tuned.spans import make_spans
+from tilewright.kda.tuned.warp_tiles import TILE
+from tilewright.runtime.gluon import barrier
+from tilewright.runtime.overlap import admit_next, await_previous
 
 
 @gluon.jit
 def kda_prepare(
-    wide: gl.tensor,
-    small: gl.tensor,
+    scratch: Scratch,
     tokens: Tokens,
     sequences: Sequences,
-    slab: Slab,
+    lanes: Lanes,
     out: gl.tensor,
-    SOLVE_PARTS: gl.constexpr,
+    vacated: gl.tensor,
+    most_leavers: gl.tensor,
 ) -> None:
-    index, head, block = claim_work(tokens, sequences, slab, out)
-    if block.start < block.end:
-        ring = allocate_ring(1, gl.num_warps() * CHUNK, SOLVE_PARTS)
-        prepare_block(tokens, block, head, stage_of(ring, 0))
-        fence_async_shared()
-        barrier()
-        store_stage(ring, 0, Scratch(wide, small), index)
-        tma.store_wait(0)
+    """Whatever a chunk needs from memory is asked for during the chunk before."""
+    inputs, norms, spans = allocate_inputs(tokens), allocate_norms(), make_spans()
+    products, lower = allocate_products(), allocate_lower(scratch.form)
+    ticket_box, place_box = allocate_mailbox(), allocate_mailbox()
+    await_previous(True)
+    admit_next(True)
+
+    task = read_task(lanes, first_ticket(lanes, vacated, most_leavers))
+    drawing, window = draw_after(task, lanes), window_of(task)
+    fetch_inputs(inputs, tokens, window)
+    parameters, limits = load_parameters(tokens, window), gl.cast(0, gl.int64)
+    following = read_task(lanes, end_turn(ticket_box, drawing))
+    while task.exists:
+        lane, turn, rows = word(task, LANE), word(task, TURN), word(task, ROWS)
+        own, place, padded_slot = index_of(lanes, lane, turn), IN_OWN_SLOT, word(task, PADDED_SLOT)
+        if padded_slot >= 0:
+            claim_rows(sequences, tokens, out, padded_slot.to(gl.int64), word(task, HEAD))
+        if rows > 0:
+            place = await_room(lanes.board, lane, turn, lanes.ring.to(gl.int32), limits)
+            find_norms(norms, inputs, tokens, parameters.beta, rows)
+            first = take_tile(inputs, 0, tokens.gates, parameters, rows, spans)
+            second = take_tile(inputs, TILE, tokens.gates, parameters, rows, spans)
+            post(place_box, place)
+            barrier()
+
+            place = collect(place_box)
+            fetch_inputs(inputs, tokens, window_of(following))
+            slot = gl.where(place == IN_RING, index_of(lanes, lane, word(task, RING_TURN)), own)
+            targets, halfway = targets_at(scratch, slot, own), word(task, HALFWAY) != 0
+            keys = decay_tiles(first, second, norms, products, targets, scratch.form, halfway)
+            sum_products(products, norms, lower, targets, scratch.form)
+            drawing, parameters = draw_after(following, lanes), load_parameters(tokens, window_of(following))
+            solve_writes(lower, norms, keys, targets, scratch.form)
+        else:
+            fetch_inputs(inputs, tokens, window_of(following))
+            drawing, parameters = draw_after(following, lanes), load_parameters(tokens, window_of(following))
+        limits = read_limits(lanes.board, word(following, LANE))
+        ticket = end_turn(ticket_box, drawing)
+        signal(lanes.board + PREPARED + own, place)
+        task, following = following, read_task(lanes, ticket)
 
 
 @gluon.jit
-def claim_work(
-    tokens: Tokens, sequences: Sequences, slab: Slab, out: gl.tensor
-) -> tuple[gl.tensor, gl.tensor, Span]:
-    """This CTA's place in scratch, its head and its rows."""
-    heads = tokens.heads.to(gl.int32)
-    # Last block first: the scan starts with what was written last, and finds it in L2.
-    index = gl.num_programs(0) - 1 - gl.program_id(0)
-    slot, head = slab.first + index // heads, index % heads
-    row, channel = coordinates(True, 0)
-    return index, head, claim_block(sequences, out + head * DIM, tokens.heads * DIM, slot, row, channel, DIM)
-
-
-@gluon.jit
-def prepare_block(tokens: Tokens, block: Span, head: gl.tensor, operands: Operands) -> None:
-    """Leaves the operands in shared memory. It needs nothing newer than sm_80."""
-    dtype: gl.constexpr = tokens.q.data.dtype.element_ty
-    raw = RawBlock(retyped(operands.q, dtype), retyped(operands.k, dtype), retyped(operands.w, gl.float16))
-
-    key_head = head // tokens.group.to(gl.int32)
-    fetch(raw.q, tokens.q, block, key_head)
-    fetch(raw.k, tokens.k, block, key_head)
-    async_copy.commit_group()
-    warp, row, _ = indices(CHUNK)
-    token = block.start + warp * CHUNK + row
-    beta = load_beta(tokens.betas, block.batch, token, head, token < block.end)
-    activate(raw.gates, tokens.gates, block, head)
+def end_turn(ticket_box: gl.shared_memory_descriptor, drawing: gl.tensor) -> gl.tensor:
+    """One barrier follows this chunk's stores and the next one's inputs, and shares the new ticket."""
+    post(ticket_box, drawing)
     async_copy.wait_group(0)
     barrier()
-
-    prepare_chunks(raw, operands, beta, tokens.scale, tokens.NORMALIZE)
-
-
-@gluon.jit
-def fetch(tile: gl.shared_memory_descriptor, x: Strided, block: Span, head: gl.tensor) -> None:
-    """Starts filling the tile with a block of x. Rows past the sequence's end become zeros, unread."""
-    VECTORS: gl.constexpr = x.strides.vector > 1
-    for first in gl.static_range(0, DIM, pass_width(VECTORS)):
-        row, channel = coordinates(VECTORS, first)
-        source = tile_of(x, block.batch, block.start, head, row, channel)
-        live = row < (block.end - block.start).to(gl.int32)
-        if VECTORS:
-            async_load(tile, source, mask=live)
-        else:
-            tile.slice(first, pass_width(VECTORS), 1).store(gl.load(source, mask=live, other=0.0))
-
-
-@gluon.jit
-def activate(tile: gl.shared_memory_descriptor, gates: Gates, block: Span, head: gl.tensor) -> None:
-    """Gates pass through registers, so their dtype and form cost no shared memory."""
-    VECTORS: gl.constexpr = gates.g.strides.vector > 1
-    for first in gl.static_range(0, DIM, pass_width(VECTORS)):
-        row, channel = coordinates(VECTORS, first)
-        live = row < (block.end - block.start).to(gl.int32)
-        g = gl.load(tile_of(gates.g, block.batch, block.start, head, row, channel), mask=live, other=0.0)
-        barrier()  # or ptxas sinks each load to its use, and their latencies add up
-        lifted = lifted_log_decay(gates, g, head, channel, live, DIM, gl.float16)
-        tile.slice(first, pass_width(VECTORS), 1).store(lifted)
-
-
-@gluon.constexpr_function
-def pass_width(vectors: bool) -> int:
-    """Channels loaded at a time. Single elements each need an address, and registers are short."""
-    return 128 if vectors else 32
-
-
-@gluon.jit
-def coordinates(VECTORS: gl.constexpr, FIRST: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """A block's rows and one pass's channels, laid out so that a warp's loads coalesce.
-
-    Without vectors, lanes run along tokens: that is the unit stride of a convolution's output.
-    """
-    if VECTORS:
-        layout: gl.constexpr = copy_layout([gl.num_warps() * CHUNK, DIM], gl.bfloat16, TILE, gl.num_warps())
-    else:
-        layout: gl.constexpr = gl.BlockedLayout([1, 8], [32, 1], [gl.num_warps() // 2, 2], [1, 0])  # type: ignore[no-redef]
-    row = gl.arange(0, gl.num_warps() * CHUNK, gl.SliceLayout(1, layout))
-    channel = gl.arange(FIRST, FIRST + pass_width(VECTORS), gl.SliceLayout(0, layout))
-    return row[:, None], channel[None, :]
+    return collect(ticket_box)

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilewright.kda.hopper.plan import DIM
-from tilewright.kda.hybrid.plan import BLOCK, HybridPlan
+from tilewright.kda.hybrid.plan import STEP_BYTES, HybridPlan
 from tilewright.kda.hybrid.prepare import kda_hybrid_prepare
 from tilewright.kda.portable.operands import Tiles
-from tilewright.kda.portable.plan import CHUNK
 from tilewright.kda.portable.scan import kda_portable_scan
 from tilewright.kda.stages.arguments import Call, schedule
+from tilewright.kda.tuned.plan import CHUNK, DIM, REGISTERS, WARPS
+from tilewright.kda.tuned.slices import Form
 from tilewright.runtime.kernel import Kernel, Launch
 
 
@@ -21,13 +21,14 @@ def list_launches(call: Call, plan: HybridPlan) -> list[Launch]:
         *map(tl.constexpr, (DIM, DIM, DIM, DIM, DIM, plan.value_tile, "ieee", plan.solve_parts == 2))
     )
     options: dict[str, Any] = {"arch": plan.instruction_set} if plan.instruction_set else {}
-    prepare = Kernel(kda_hybrid_prepare, num_warps=BLOCK // CHUNK, maxnreg=128, **options)
+    prepare = Kernel(kda_hybrid_prepare, num_warps=WARPS, maxnreg=REGISTERS, **options)
     scan = Kernel(kda_portable_scan, num_warps=plan.value_tile // 16, maxnreg=255, **options)
     tokens, sequences, states = call.tokens(), call.sequences(), call.states(call.carry(plan.slabs))
     scanned = (scratch, call.strided("v"), out, states, sequences, problem.value_heads)
-    parts, pipeline = tl.constexpr(plan.solve_parts), (tl.constexpr(BLOCK), tl.constexpr(plan.stages))
+    form = Form(*map(tl.constexpr, (plan.solve_parts, False, STEP_BYTES // 2)))
+    pipeline = (tl.constexpr(CHUNK), tl.constexpr(plan.stages))
     launches = []
     for slab, blocks, pieces in schedule(problem, plan.slabs):
-        launches.append(Launch(prepare, blocks, (scratch, tokens, sequences, slab, out, parts)))
+        launches.append(Launch(prepare, blocks, (scratch, tokens, sequences, slab, out, form)))
         launches.append(Launch(scan, pieces * (DIM // plan.value_tile), (*scanned, slab, tiles, *pipeline)))
     return launches

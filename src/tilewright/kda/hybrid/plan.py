@@ -6,15 +6,14 @@ tested there.
 
 from dataclasses import dataclass
 
-from tilewright.kda.hopper.plan import DIM, why_not_tuned
-from tilewright.kda.portable.plan import CHUNK
+from tilewright.kda.portable.plan import CHUNK as STEP
 from tilewright.kda.problem import Problem
 from tilewright.kda.slabs import Slabs, plan_slabs
+from tilewright.kda.tuned.plan import CHUNK, DIM, why_not_tuned
 from tilewright.runtime.device import Device
 
-BLOCK = 32
-"""Tokens in one CTA of preparation. Three such CTAs fit the 100 KiB of sm_86."""
-CHUNK_BYTES = 2 * CHUNK * (3 * DIM + 3 * CHUNK) + 4 * DIM
+STEP_BYTES = 2 * STEP * (3 * DIM + 3 * STEP) + 4 * DIM
+"""Of the operands for one step of the portable scan."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,11 @@ class HybridPlan:
     instruction_set: str | None
     """An older one than the GPU's own, if the compiler is to keep to that."""
     slabs: Slabs
+    stage_values = False
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.slabs.scratch_bytes
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Backend:
 
     def plan(self, problem: Problem, device: Device) -> HybridPlan:
         instruction_set = "sm80" if self.mma_sync and _has_asynchronous_products(device) else None
-        slabs = plan_slabs(problem, BLOCK, BLOCK // CHUNK * CHUNK_BYTES)
+        slabs = plan_slabs(problem, CHUNK, CHUNK // STEP * STEP_BYTES)
         return HybridPlan(1 + problem.may_overshoot, 64, 3, instruction_set, slabs)
 
 

@@ -1,13 +1,19 @@
-"""Hopper's preparation without TMA. It writes the operands as the portable scan reads them."""
+"""Preparation as a kernel of its own: one CTA writes the operands of two of the portable scan's steps."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from tilewright.kda.hopper.operands import CHUNK, DIM, Operands, allocate_ring, stage_of
-from tilewright.kda.hopper.prepare import claim_work, prepare_block
 from tilewright.kda.portable.operands import starts_of
 from tilewright.kda.stages.arguments import Tokens
 from tilewright.kda.stages.sequences import Sequences, Slab
+from tilewright.kda.tuned.decays import allocate_products, decay_tiles, take_tile
+from tilewright.kda.tuned.inputs import Window, allocate_inputs, claim_rows, fetch_inputs, load_parameters
+from tilewright.kda.tuned.norms import allocate_norms, find_norms
+from tilewright.kda.tuned.slices import DIM, Form, Targets
+from tilewright.kda.tuned.solve import allocate_lower, solve_writes, sum_products
+from tilewright.kda.tuned.spans import make_spans
+from tilewright.kda.tuned.warp_tiles import TILE
 from tilewright.runtime.gluon import barrier
 
 
@@ -18,43 +24,26 @@ def kda_hybrid_prepare(
     sequences: Sequences,
     slab: Slab,
     out: gl.tensor,
-    SOLVE_PARTS: gl.constexpr,
+    form: Form,
 ) -> None:
-    index, head, block = claim_work(tokens, sequences, slab, out)
-    if block.start < block.end:
-        operands = stage_of(allocate_ring(1, gl.num_warps() * CHUNK, SOLVE_PARTS), 0)
-        prepare_block(tokens, block, head, operands)
+    heads = tokens.heads.to(gl.int32)
+    # Last block first: the scan starts with what was written last, and finds it in L2.
+    index = gl.num_programs(0) - 1 - gl.program_id(0)
+    block = claim_rows(sequences, tokens, out, slab.first + index // heads, index % heads)
+    rows = (block.end - block.start).to(gl.int32)
+    if rows > 0:
+        inputs, norms, spans = allocate_inputs(tokens), allocate_norms(), make_spans()
+        window = Window(block.batch, block.start, rows, index % heads)
+        fetch_inputs(inputs, tokens, window)
+        parameters = load_parameters(tokens, window)
+        x = starts_of(scratch, 2 * index, DIM)
+        targets = Targets(x.q, x.k, x.w, x.qk, x.solve, x.solve_rest, x.decay, x.k, x.decay)
+        async_copy.wait_group(0)
         barrier()
-        store_operands(operands, scratch, index * gl.num_warps())
-
-
-@gluon.jit
-def store_operands(operands: Operands, scratch: gl.tensor, first_chunk: gl.tensor) -> None:
-    chunk, offset = places(DIM)
-    starts = starts_of(scratch, first_chunk + chunk, DIM)
-    store(starts.q + offset, operands.q)
-    store(starts.k + offset, operands.k)
-    store(starts.w + offset, operands.w)
-
-    chunk, offset = places(CHUNK)
-    starts = starts_of(scratch, first_chunk + chunk, DIM)
-    store(starts.qk + offset, operands.qk)
-    store(starts.solve + offset, operands.solve[0])
-    if len(operands.solve) == 2:
-        store(starts.solve_rest + offset, operands.solve[1])
-
-    channel = gl.arange(0, operands.decay.shape[0], gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
-    store(starts_of(scratch, first_chunk + channel // DIM, DIM).decay + channel % DIM, operands.decay)
-
-
-@gluon.jit
-def places(WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """For an operand of [tokens, WIDTH]: each row's chunk, and each element's offset within that."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [gl.num_warps(), 1], [1, 0])
-    row = gl.arange(0, gl.num_warps() * CHUNK, gl.SliceLayout(1, layout))[:, None]
-    return row // CHUNK, row % CHUNK * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
-
-
-@gluon.jit
-def store(target: gl.tensor, operand: gl.shared_memory_descriptor) -> None:
-    gl.store(target, operand.load(target.type.layout))
+        find_norms(norms, inputs, tokens, parameters.beta, rows)
+        first = take_tile(inputs, 0, tokens.gates, parameters, rows, spans)
+        second = take_tile(inputs, TILE, tokens.gates, parameters, rows, spans)
+        products, lower = allocate_products(), allocate_lower(form)
+        keys = decay_tiles(first, second, norms, products, targets, form, False)
+        sum_products(products, norms, lower, targets, form)
+        solve_writes(lower, norms, keys, targets, form)

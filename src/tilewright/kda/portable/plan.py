@@ -28,6 +28,11 @@ class PortablePlan:
     scan_warps: int
     scan_stages: int
     slabs: Slabs
+    stage_values = False
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.slabs.scratch_bytes
 
 
 def decline(problem: Problem, device: Device) -> str | None:

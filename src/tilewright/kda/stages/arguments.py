@@ -47,8 +47,8 @@ class Call(NamedTuple):
         outputs = (Buffer(n, dtype) for n, dtype in enumerate(dtypes, len(Inputs._fields)))
         return cls(problem, Inputs._make(inputs), Outputs._make(outputs))
 
-    def scratch(self, dtype: torch.dtype) -> Buffer:
-        return Buffer(len(self.inputs) + len(self.outputs), dtype)
+    def scratch(self, dtype: torch.dtype, offset: int = 0) -> Buffer:
+        return Buffer(len(self.inputs) + len(self.outputs), dtype, offset=offset)
 
     def strided(self, name: str) -> Strided:
         return Strided(getattr(self.inputs, name), strides_of(getattr(self.problem.specs, name)))

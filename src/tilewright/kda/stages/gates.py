@@ -43,15 +43,41 @@ def lifted_log_decay(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """`LIFT * log2(decay)`, floored, in float16 or float32. Where `live` is false, g and the result are 0."""
-    x = g.to(tl.float32)
+    return activate_gates(
+        gates, g, rate_of(load_log_rate(gates, head)), load_bias(gates, head, channel, K), live, DTYPE
+    )
+
+
+@triton.jit
+def load_log_rate(gates: Gates, head: tl.tensor) -> tl.tensor:
+    if gates.form == READY or gates.A_log is None:
+        return 0.0
+    else:
+        return tl.load(gates.A_log + head)
+
+
+@triton.jit
+def rate_of(log_rate: tl.tensor) -> tl.tensor:
+    return tl.exp(tl.cast(log_rate, tl.float32))
+
+
+@triton.jit
+def load_bias(gates: Gates, head: tl.tensor, channel: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    if gates.form == READY or gates.dt_bias is None:
+        return 0.0
+    else:
+        return tl.load(gates.dt_bias + head * K + channel, mask=channel < K, other=0.0)
+
+
+@triton.jit
+def activate_gates(
+    gates: Gates, g: tl.tensor, rate: tl.tensor, bias: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """`lifted_log_decay`, once the parameters are loaded."""
+    x, bias = g.to(tl.float32), tl.cast(bias, tl.float32)
     if gates.form == READY:
         lifted = x * (LOG2_E * LIFT)
     else:
-        rate, bias = 1.0, 0.0
-        if gates.A_log is not None:
-            rate = tl.exp(tl.load(gates.A_log + head).to(tl.float32))
-        if gates.dt_bias is not None:
-            bias = tl.load(gates.dt_bias + head * K + channel, mask=channel < K, other=0.0).to(tl.float32)
         if gates.form == SOFTPLUS:
             lifted = softplus_base2(x * LOG2_E + bias * LOG2_E, tl.float32 == DTYPE) * (-rate * LIFT)
         else:
@@ -81,7 +107,12 @@ def load_beta(
     betas: Betas, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
     """Beta of each token, and 0 where `live` is false."""
-    beta = tl.load(element(betas.beta, batch, token, head, 0), mask=live).to(tl.float32)
+    return activate_betas(betas, tl.load(element(betas.beta, batch, token, head, 0), mask=live), live)
+
+
+@triton.jit
+def activate_betas(betas: Betas, raw: tl.tensor, live: tl.tensor) -> tl.tensor:
+    beta = raw.to(tl.float32)
     if betas.ceiling != 0:
         beta = betas.ceiling / (1 + tl.exp(-beta))
     return tl.where(live, beta, 0.0)

@@ -72,11 +72,11 @@ def sequence_at(sequences: Sequences, slot: tl.tensor, BLOCK: tl.constexpr) -> t
     if sequences.cu_seqlens is None:
         low = slot // ((sequences.tokens + BLOCK - 1) // BLOCK).to(tl.int32)
     else:
-        low, high = slot * 0, tl.minimum(sequences.total.to(tl.int32) - 1, slot)
-        while low < high:
-            middle = (low + high + 1) // 2
-            reached = boundary(sequences, middle) // BLOCK + middle <= slot
-            low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
+        low, candidates = slot * 0, sequences.total.to(tl.int32)
+        while candidates > 1:  # the same turns for every slot, so that a tensor of them works too
+            middle = low + candidates // 2
+            low = tl.where(boundary(sequences, middle) // BLOCK + middle <= slot, middle, low)
+            candidates -= candidates // 2
     return low.to(tl.int64)
 
 
@@ -148,9 +148,21 @@ def clear_padding(
     `out` points at a head's first channel, and `row` and `channel` broadcast to one block.
     """
     if sequences.cu_seqlens is not None:
-        first, last = boundary(sequences, 0), boundary(sequences, sequences.total)
-        start = slot * row.shape[0]
-        if (start < first) | (start + row.shape[0] > last):
-            token = start + row
-            outside = ((token < first) | (token >= last)) & (token < sequences.tokens)
-            tl.store(out + token * pitch + channel, 0.0, mask=outside & (channel < WIDTH))
+        if has_padding(sequences, slot, row.shape[0]):
+            token = slot * row.shape[0] + row
+            outside = (token < boundary(sequences, 0)) | (token >= boundary(sequences, sequences.total))
+            tl.store(
+                out + token * pitch + channel, 0.0, outside & (token < sequences.tokens) & (channel < WIDTH)
+            )
+
+
+@triton.jit
+def has_padding(sequences: Sequences, slot: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Whether the `slot`-th block of rows reaches outside all sequences."""
+    if sequences.cu_seqlens is None:
+        return False
+    else:
+        start, end = slot * BLOCK, tl.minimum((slot + 1) * BLOCK, sequences.tokens)
+        return (start < end) & (
+            (start < boundary(sequences, 0)) | (end > boundary(sequences, sequences.total))
+        )

@@ -12,7 +12,6 @@ from tilewright.kda import problem
 from tilewright.kda.stages.sequences import Piece, Slab
 
 SNAPSHOT_STEP = tl.constexpr(problem.SNAPSHOT_STEP)
-NAN = tl.constexpr(float("nan"))
 
 
 class Pitches(NamedTuple):
@@ -103,7 +102,7 @@ def close_state(states: States, piece: Piece, cells: Cells, state: tl.tensor) ->
         offset = tl.load(states.snapshots.offsets + piece.sequence)
         aligned = offset % SNAPSHOT_STEP == 0
         if (offset >= piece.length) | ((offset >= 0) & ~aligned):
-            snapshot = tl.where((offset == piece.length) & aligned, state, NAN)
+            snapshot = tl.where((offset == piece.length) & aligned, state, float("nan"))
             tl.store(
                 pointers(states.snapshots.states, piece.sequence, cells), snapshot, within(states, cells)
             )
@@ -153,6 +152,17 @@ def record_state(
             entry = tl.load(history.first + piece.sequence) + position // spacing
             if (entry >= 0) & (entry < history.entries):
                 tl.store(pointers(history.states, entry, cells), state, within(states, cells))
+
+
+@triton.jit
+def is_recorded(states: States, piece: Piece, position: tl.tensor) -> tl.tensor:
+    """Whether `record_state` may want the state that enters this token of the sequence."""
+    wanted = position < 0
+    if states.snapshots is not None:
+        wanted |= tl.load(states.snapshots.offsets + piece.sequence) == position
+    if states.history is not None:
+        wanted |= position % states.history.spacing == 0
+    return wanted & (position < piece.length)
 
 
 @triton.jit
