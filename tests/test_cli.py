@@ -69,6 +69,15 @@ def test_bench_writes_a_table_json_and_a_chart_and_overwrites_nothing(tmp_path, 
     assert (tmp_path / "kda.json").read_text() == written
 
 
+def test_bench_takes_any_shape_and_names_a_malformed_one(tmp_path, capsys):
+    command = ["bench", "kda", "--gates", "softplus", "--peers", "--output", str(tmp_path), "--shapes"]
+    assert main([*command, "h1_2x20"]) == 0
+    assert "h1_2x20" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main([*command, "h0_1x8"])
+    assert "h<heads>_<sequences>x<tokens>, got 'h0_1x8'" in capsys.readouterr().err
+
+
 def test_a_peer_that_is_wrong_or_fails_is_reported_and_not_timed(monkeypatch, short_shapes):
     def overflowing(workload):
         return lambda: tuple(x * torch.inf for x in peers.tilewright(workload)())

@@ -14,7 +14,7 @@ from tilewright.bench.chart import draw_chart
 from tilewright.bench.environment import versions
 from tilewright.bench.kda import TOLERANCE, run_benchmark
 from tilewright.bench.results import OURS
-from tilewright.bench.workloads import GATES, SHAPES, Workload, errors, make_workload
+from tilewright.bench.workloads import GATES, SHAPES, Workload, errors, make_workload, shape_named
 from tilewright.checks import run_checks
 from tilewright.conv import dispatch as conv
 from tilewright.gemm import dispatch as gemm
@@ -58,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     output.add_argument("--output", type=Path, metavar="FOLDER", help="for the results; default: a new one")
     about = "KDA prefill, beside the memory floor and each installed peer"
     kda = suites.add_parser("kda", parents=[backend, output], help=about, description=about)
-    kda.add_argument("--shapes", nargs="+", choices=SHAPES, help="default: all on a GPU, the first on a CPU")
+    about = "such as h8_2x4096, for 8 heads and 2 sequences; default: eight shapes on a GPU, one on a CPU"
+    kda.add_argument("--shapes", nargs="+", type=_shape, metavar="SHAPE", help=about)
     kda.add_argument("--gates", nargs="+", choices=GATES, default=list(GATES), help="default: all")
     kda.add_argument("--peers", nargs="*", choices=peers.PEERS, help="default: all that are installed")
     about = "time forward and backward together, beside FLA; on a GPU, three shapes by default"
@@ -149,6 +150,14 @@ def bench_kda(args: argparse.Namespace) -> int:
     chart_path.write_text(draw_chart(report), encoding="utf-8")
     _progress(f"Wrote {json_path} and {chart_path}.")
     return 0 if all(row.results[OURS].status == "ok" for row in report.rows) else 1
+
+
+def _shape(name: str) -> str:
+    try:
+        shape_named(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return name
 
 
 def _bench_training(args: argparse.Namespace, with_fla: bool, device: torch.device) -> int:

@@ -10,7 +10,7 @@ import torch
 from tilewright.bench import peers, timing
 from tilewright.bench.environment import versions
 from tilewright.bench.results import OURS, Measurement, Report, Row
-from tilewright.bench.workloads import SHAPES, Workload, errors, make_workload
+from tilewright.bench.workloads import Workload, errors, make_workload, shape_named
 from tilewright.runtime.device import describe_device
 
 TOLERANCE = 5e-3
@@ -36,7 +36,7 @@ def run_benchmark(
     for gate in gates:
         for shape in shapes:
             progress(f"[{len(rows) + 1}/{len(gates) * len(shapes)}] {gate} {shape}")
-            workload = make_workload(*SHAPES[shape], gate, device)
+            workload = make_workload(*shape_named(shape), gate, device)
             want = workload.solve()
             results = {name: _measure(name, peer, workload, want) for name, peer in entrants.items()}
             rows.append(Row(gate, shape, workload.floor_bytes() / bandwidth, results))
@@ -62,7 +62,7 @@ def _measure(name: str, peer: peers.Peer, workload: Workload, want: tuple[Any, .
 
 def _host_times(entrants: dict[str, peers.Peer], shape: str, device: torch.device) -> dict[str, float]:
     """On 64 tokens, with a gate that every peer takes. One that fails here is reported by `_measure`."""
-    heads, lengths = SHAPES[shape]
+    heads, lengths = shape_named(shape)
     long, short = (make_workload(heads, tokens, "bounded_slow", device) for tokens in (lengths, [64]))
     times = {}
     for name, peer in entrants.items():

@@ -16,7 +16,7 @@ from tilewright.bench import peers, timing
 from tilewright.bench.comparisons import heading
 from tilewright.bench.environment import versions
 from tilewright.bench.results import OURS, markdown_table
-from tilewright.bench.workloads import SHAPES, Workload, make_workload
+from tilewright.bench.workloads import Workload, make_workload, shape_named
 from tilewright.kda.backward.task import DIFFERENTIABLE
 from tilewright.kda.reference import worst_head_error
 from tilewright.runtime.device import describe_device
@@ -78,7 +78,7 @@ def run_benchmark(
     for gate in gates:
         for shape in shapes:
             progress(f"[{len(rows) + 1}/{len(gates) * len(shapes)}] {gate} {shape}")
-            workload = make_workload(*SHAPES[shape], gate, device)
+            workload = make_workload(*shape_named(shape), gate, device)
             generator = torch.Generator(device).manual_seed(1)
             cotangents = [
                 torch.empty_like(x).normal_(generator=generator) for x in (workload.v, workload.initial_state)

@@ -6,6 +6,7 @@ The gates are synthetic, drawn to match the models' published ranges.
 
 import itertools
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,16 @@ GATES = {
     "bounded_slow": "bounded at -5, with decay rates of 1e-4 to 1 a token",
     "bounded_fast": "bounded at -5, every channel forgetting within a few tokens",
 }
+
+
+def shape_named(name: str) -> tuple[int, list[int]]:
+    """One of `SHAPES`, or any `h<heads>_<sequences>x<tokens>`."""
+    if name in SHAPES:
+        return SHAPES[name]
+    if not (match := re.fullmatch(r"h([1-9]\d*)_([1-9]\d*)x([1-9]\d*)", name)):
+        raise ValueError(f"a shape is h96_ragged or h<heads>_<sequences>x<tokens>, got {name!r}")
+    heads, sequences, tokens = map(int, match.groups())
+    return heads, [tokens] * sequences
 
 
 @dataclass(frozen=True)
