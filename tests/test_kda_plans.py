@@ -80,6 +80,8 @@ def test_only_few_long_sequences_are_split_and_never_with_batch_invariant():
     assert not schedule(65536, 4, batch_invariant=True).split
     assert not schedule(512, 4).split
     assert not schedule(8192, 32).split
+    assert not schedule(8192, 32, multiprocessors=32).split
+    assert not schedule(512, 64, 512).split
 
 
 def test_few_heads_are_scanned_in_halves():

@@ -130,6 +130,13 @@ def test_snapshots_hold_the_state_after_their_offset(backend, dtype):
     assert_close(snapshots, want, 5e-3, head_axis=0)
 
 
+def test_a_dense_batch_takes_snapshots(backend):
+    case, offsets = raw_case([50, 50], heads=1, gate="bounded_slow"), (16, 32)
+    snapshots = torch.empty_like(case["initial_state"])
+    run(dense(case), backend, snapshot_offsets=boundaries(*offsets), snapshot_states=snapshots)
+    assert_close(snapshots, prefix_states(case, offsets), 5e-3, head_axis=0)
+
+
 @pytest.mark.parametrize("length", [40, 0])
 def test_a_snapshot_that_cannot_be_taken_is_nan_and_a_negative_offset_takes_none(backend, length):
     offsets = boundaries(-1, -16, 8, 40, 48, 2**32 + 16)

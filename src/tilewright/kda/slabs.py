@@ -4,7 +4,7 @@ Each sequence is cut into blocks, and each block's operands take one *slot* of s
 of a packed batch starts at slot `cu_seqlens[n] // block + n`: that leaves room for every ragged tail,
 gives even an empty sequence a slot, and needs no prefix sum. A *slab* is a run of slots that fits
 the budget. Slabs run one after another in the same buffer, and the one sequence that crosses a border
-hands its float32 state over, so the results do not depend on where the borders fall.
+hands its float32 state over, so a border changes no bit of a sequence that is scanned whole.
 """
 
 from dataclasses import dataclass

@@ -71,7 +71,7 @@ class Job(NamedTuple):
     row: tl.tensor
     rows: tl.tensor
     chunks: tl.tensor
-    """None unless it runs."""
+    """0 unless it runs."""
     turn: tl.tensor
     following: tl.tensor
     """The turn at which the next job starts."""
@@ -104,7 +104,7 @@ def kda_schedule(
     place = tl.maximum(lane * pitch + turns - 1 - turn, 0)
     mirrored = slab.first + place % width
     first, end = stretch_around(sequences, mirrored)
-    first = tl.maximum(tl.maximum(first, slab.first), mirrored - (turns - 1 - turn))
+    first = tl.maximum(tl.maximum(first, slab.first), mirrored - tl.maximum(turns - 1 - turn, 0))
     end = tl.minimum(tl.minimum(end, slab.end), mirrored + turn + 1)
     slot = first + end - 1 - mirrored
     piece = piece_at(sequences, Slab(first, end, slab.parity), 0, CHUNK)

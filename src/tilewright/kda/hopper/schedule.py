@@ -88,20 +88,22 @@ def choose_schedule(problem: Problem, width: int, slots: int, multiprocessors: i
         longest *= math.log(sequences) + 0.5 + 0.5 / sequences
 
     def overlapped_us(option: tuple[int, int]) -> tuple[float, float]:
-        """And what it would be if L2 set no limit, which settles ties."""
+        """Where L2 sets the time, a second estimate settles how to share the multiprocessors."""
         lanes, halves = option
         preparing = chunks * PREPARE_US / (multiprocessors - lanes * 2 // halves)
-        scanning = SCAN_MARGIN * (chunks * STEP_US[halves] + jobs * STATE_US) / lanes
-        computing = max(preparing, scanning, longest * STEP_US[halves])
-        return START_US + max(computing, chunks * L2_US[halves]), computing
+        scanning = (chunks * STEP_US[halves] + jobs * STATE_US) / lanes
+        slowest = max(preparing, scanning, longest * STEP_US[halves], chunks * L2_US[halves])
+        return START_US + slowest, max(preparing, SCAN_MARGIN * scanning)
 
     options = [
         (n, halves) for halves in (2, 1) for n in range(1, min(jobs, (multiprocessors - 1) * halves // 2) + 1)
     ]
     lanes, halves = min(options, key=overlapped_us)
-    whole_us, _ = overlapped_us((lanes, halves))
-    split = not problem.batch_invariant and SPLIT_START_US + chunks * SPLIT_US < whole_us
+    whole_us, parts = overlapped_us((lanes, halves))[0], cdiv(multiprocessors, 4)
+    chunk_us = max(SPLIT_US, PREPARE_US / multiprocessors + 2 * STEP_US[1] / parts)
+    split_us = SPLIT_START_US + chunks * chunk_us + jobs * STATE_US / parts
+    split = split_us < whole_us and not problem.batch_invariant
     if split:
-        lanes, halves = cdiv(multiprocessors, 4), 1
+        lanes, halves = parts, 1
     turns = cdiv(chunks, lanes)
     return Schedule(cdiv(chunks, turns), turns, halves, split, multiprocessors)

@@ -44,9 +44,9 @@ class Piece(NamedTuple):
     length: tl.tensor
     """Of the whole sequence."""
     span: Span
-    """Its slot counts from the slab's first."""
+    """Its slot counts from the slab's first, or the lane's."""
     done: tl.tensor
-    """Tokens of the sequence in earlier slabs."""
+    """Tokens of the sequence in earlier slabs and lanes."""
     present: tl.tensor
     """False if there is no such part, or the sequence is padding."""
 

@@ -45,7 +45,7 @@ class Records(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """Two float32 states at the end of scratch, which take turns between slabs."""
+    """Two float32 states after the operands in scratch, which take turns between slabs."""
 
     scratch: tl.tensor
     offset: tl.int64
