@@ -16,6 +16,9 @@ from cases import (
     rows,
     run,
 )
+from conftest import KDA_KERNELS
+
+from tilewright.kda.dispatch import TUNED_BACKENDS
 
 SCALE = 128**-0.5
 REPEATED_KEY_TOLERANCE = 5e-2
@@ -95,6 +98,15 @@ def test_a_repeated_key_recalls_the_latest_value(backend):
 def test_a_repeated_key_with_beta_near_two_stays_right(backend, kind):
     case = repeated_key(4096, unit_key(kind), beta=1.99)
     assert_right(case, run(case, backend), REPEATED_KEY_TOLERANCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("beta", [1.985, 1.991, 1.993])
+@pytest.mark.parametrize("kind", ["one_hot", "dense"])
+def test_the_tuned_backends_owe_that_to_no_lucky_rounding(kind, beta):
+    case = repeated_key(2048, unit_key(kind), beta)
+    for backend in set(KDA_KERNELS) & set(TUNED_BACKENDS):
+        assert_right(case, run(case, backend), REPEATED_KEY_TOLERANCE)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -96,8 +96,9 @@ def solve_writes(lower: Triangle, norms: Norms, keys: gl.tensor, targets: Target
 
     first_keys, _ = halves(keys)
     w = recall(upper * read_row(norms.loss.slice(0, TILE)), renamed(first_keys, MATRIX), form)
-    store_tile(targets.w, w, 0, form.APART)
-    store_tile(targets.w, recall(below * read_row(norms.loss), keys, form), TILE, form.APART)
+    store_tile(targets.w, rounded(w, lower.first, norms.k_factor.slice(0, TILE), form), 0, form.APART)
+    w = recall(below * read_row(norms.loss), keys, form)
+    store_tile(targets.w, rounded(w, lower.second, norms.k_factor.slice(TILE, TILE), form), TILE, form.APART)
 
 
 @gluon.jit
@@ -110,7 +111,23 @@ def recall(weights: gl.tensor, keys: gl.tensor, form: Form) -> gl.tensor:
     w, keys = filled(0.0, TILE, SLICE), as_right(keys)
     if form.SOLVE_PARTS == 2:
         w = dot(rounding_error(weights, gl.bfloat16), keys, w)
-    return dot(weights.to(gl.bfloat16), keys, w).to(gl.bfloat16)
+    return dot(weights.to(gl.bfloat16), keys, w)
+
+
+@gluon.jit
+def rounded(
+    w: gl.tensor, lower: gl.shared_memory_descriptor, k_factor: gl.shared_memory_descriptor, form: Form
+) -> gl.tensor:
+    """In bf16. Rows with one key write to one place, so the tile's last takes back their rounding errors.
+
+    With beta near 2, `-lower / 2` says how alike two keys are.
+    """
+    if form.SOLVE_PARTS == 2:
+        alike = read_shared(lower.index(0), MATRIX).to(gl.float32) * (read_column(k_factor) * -0.5)
+        _, i, _ = indices(alike)
+        shares = gl.where(i == TILE - 1, alike * (1 / read_row(k_factor)), 0.0)
+        w = dot(shares.to(gl.bfloat16), as_right(rounding_error(w, gl.bfloat16)), w)
+    return w.to(gl.bfloat16)
 
 
 @gluon.jit
