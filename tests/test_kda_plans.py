@@ -71,6 +71,7 @@ def test_the_solve_is_split_unless_beta_cannot_overshoot(options, parts):
 
 
 def schedule(*shape, multiprocessors=132, **options):
+    options |= {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
     device = Device("Hopper", "sm_90", "3.6.0", multiprocessors=multiprocessors)
     return choose_plan(problem(*shape, **options), device, "hopper")[1].schedules[0]
 
@@ -78,6 +79,7 @@ def schedule(*shape, multiprocessors=132, **options):
 def test_only_few_long_sequences_are_split_and_never_with_batch_invariant():
     assert schedule(65536, 4).split
     assert not schedule(65536, 4, batch_invariant=True).split
+    assert not schedule(65536, 4, allow_neg_eigval=True).split
     assert not schedule(512, 4).split
     assert not schedule(8192, 32).split
     assert not schedule(8192, 32, multiprocessors=32).split

@@ -78,10 +78,9 @@ def test_a_split_sequence_records_its_states_and_updates_its_pool(force, scratch
     assert_close(case["initial_state"], want, 5e-3, head_axis=1)
 
 
-@pytest.mark.parametrize("beta", [1.0, 1.99])
-def test_a_split_repeated_key_stays_stable(force, beta):
-    case = raw_case([1024], heads=1) | {"use_gate_in_kernel": False, "use_beta_sigmoid_in_kernel": False}
-    case |= {"k": case["k"][:, :1].repeat(1, 1024, 1, 1), "g": case["g"] * 0, "beta": case["beta"] * 0 + beta}
+def test_a_split_repeated_key_stays_stable(force):
+    case = raw_case([1024], heads=1) | {"use_gate_in_kernel": False}
+    case |= {"k": case["k"][:, :1].repeat(1, 1024, 1, 1), "g": case["g"] * 0, "beta": case["beta"] * 0 + 30}
     force(16, 1, split=True)
     assert_right(case, run(case, "hopper"), 5e-2)
 

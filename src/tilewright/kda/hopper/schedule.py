@@ -102,7 +102,8 @@ def choose_schedule(problem: Problem, width: int, slots: int, multiprocessors: i
     whole_us, parts = overlapped_us((lanes, halves))[0], cdiv(multiprocessors, 4)
     chunk_us = max(SPLIT_US, PREPARE_US / multiprocessors + 2 * STEP_US[1] / parts)
     split_us = SPLIT_START_US + chunks * chunk_us + jobs * STATE_US / parts
-    split = split_us < whole_us and not problem.batch_invariant
+    # Where a repeated key can flip the state's sign, a map's rounding errors add up instead of fading.
+    split = split_us < whole_us and not (problem.batch_invariant or problem.may_overshoot)
     if split:
         lanes, halves = parts, 1
     turns = cdiv(chunks, lanes)

@@ -167,7 +167,7 @@ def is_recorded(states: States, piece: Piece, position: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def next_record(states: States, piece: Piece, token: tl.tensor, snapshot: tl.tensor) -> tl.tensor:
-    """The first token at least a chunk after `token` whose state `record_state` may want."""
+    """The first token at least 16 after `token` whose state `record_state` may want."""
     following = tl.where(snapshot >= token + SNAPSHOT_STEP, snapshot, (1 << 31) - 1)
     if states.history is not None:
         spacing = states.history.spacing.to(tl.int32)
