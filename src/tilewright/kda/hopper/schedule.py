@@ -17,8 +17,8 @@ PREPARE_US, STATE_US = 2.15, 4.0
 """A multiprocessor's time to prepare a chunk, and to load and store a state."""
 STEP_US = {1: 0.475, 2: 0.73}
 """To scan a chunk, by the halves that a CTA has."""
-L2_US = {1: 0.031, 2: 0.0265}
-"""The whole chip's time to move a chunk's inputs, operands and output through L2."""
+CHIP_US = {1: 0.031, 2: 0.0265}
+"""The least that the whole chip takes for a chunk. Two CTAs that share a head both read its operands."""
 SCAN_MARGIN = 1.3
 """Lanes need time in hand, to catch up after a late chunk."""
 START_US, SPLIT_START_US, SPLIT_US = 16.0, 42.0, 0.06
@@ -88,11 +88,11 @@ def choose_schedule(problem: Problem, width: int, slots: int, multiprocessors: i
         longest *= math.log(sequences) + 0.5 + 0.5 / sequences
 
     def overlapped_us(option: tuple[int, int]) -> tuple[float, float]:
-        """Where L2 sets the time, a second estimate settles how to share the multiprocessors."""
+        """Where `CHIP_US` sets the time, a second estimate settles how to share the multiprocessors."""
         lanes, halves = option
         preparing = chunks * PREPARE_US / (multiprocessors - lanes * 2 // halves)
         scanning = (chunks * STEP_US[halves] + jobs * STATE_US) / lanes
-        slowest = max(preparing, scanning, longest * STEP_US[halves], chunks * L2_US[halves])
+        slowest = max(preparing, scanning, longest * STEP_US[halves], chunks * CHIP_US[halves])
         return START_US + slowest, max(preparing, SCAN_MARGIN * scanning)
 
     options = [
