@@ -73,7 +73,7 @@ def spills(instructions):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_hopper_uses_wgmma_and_tma_and_keeps_its_state_in_registers(build, call):
-    _, prepare, scan, compose, _ = build(CALLS[call](), "sm_90", "hopper")
+    _, prepare, scan, compose = build(CALLS[call](), "sm_90", "hopper")
     assert prepare.instructions["HMMA"]
     assert prepare.instructions["LDGSTS"]
     assert PREPARERS * (prepare.shared_bytes + CTA_RESERVED_BYTES) <= HOPPER_SM_BYTES
@@ -220,7 +220,7 @@ def test_a_process_that_compiles_prints_nothing(tmp_path):
     script = (
         "import cases, offline\n"
         "problem = offline.describe_call('chunk_kda', cases.ready_case([16]))\n"
-        "offline.compile_problem(problem, 'sm_90', 'blackwell')"
+        "offline.compile_problem(problem, 'sm_90', 'hopper')"
     )
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", script]

@@ -13,7 +13,6 @@ from conftest import KDA_KERNELS
 from tilewright.bench.workloads import GATES
 from tilewright.kda import dispatch
 from tilewright.kda.hopper import plan, schedule
-from tilewright.runtime.tensors import cdiv
 
 pytestmark = pytest.mark.skipif("hopper" not in KDA_KERNELS, reason="needs a Hopper GPU")
 
@@ -28,9 +27,8 @@ def force(monkeypatch):
 
     def force(lanes, halves, split=False):
         def choose(problem, width, slots, multiprocessors):
-            turns = cdiv(problem.value_heads * width, lanes)
-            filled = cdiv(problem.value_heads * width, turns)
-            return schedule.Schedule(filled, turns, halves, split, multiprocessors)
+            cut = schedule.cut_into_lanes(problem.value_heads * width, lanes)
+            return schedule.Schedule(*cut, halves, split, multiprocessors)
 
         monkeypatch.setattr(plan, "choose_schedule", choose)
         monkeypatch.setattr(schedule, "LONGEST_RING", 2)

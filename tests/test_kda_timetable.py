@@ -10,7 +10,7 @@ from cases import DEVICE, boundaries
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from tilewright.kda.hopper import board, compose, lanes, plan  # noqa: E402
+from tilewright.kda.hopper import board, compose, lanes, plan, schedule  # noqa: E402
 from tilewright.kda.stages.sequences import Sequences, Slab  # noqa: E402
 from tilewright.kda.stages.states import States  # noqa: E402
 from tilewright.runtime.tensors import cdiv  # noqa: E402
@@ -22,8 +22,7 @@ NO_STATES = States(*[None] * 6, *map(tl.constexpr, (False, 128, 128)))
 def timetable(lengths, wanted_lanes):
     """Each lane's entries, as dicts."""
     slots = sum(lengths) // CHUNK + len(lengths)
-    turns = cdiv(HEADS * slots, wanted_lanes)
-    total = cdiv(HEADS * slots, turns)
+    total, turns = schedule.cut_into_lanes(HEADS * slots, wanted_lanes)
     words = torch.empty(turns, total, plan.ENTRY_WORDS, dtype=torch.int32, device=DEVICE)
     flags = words.new_ones(total * turns)
     sequences = Sequences(boundaries(0, *itertools.accumulate(lengths)), len(lengths), sum(lengths), None, 0)

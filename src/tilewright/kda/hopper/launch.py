@@ -42,7 +42,6 @@ def list_launches(call: Call, plan: HopperPlan) -> list[Launch]:
         slab, words = Slab(*bounds, index % 2), BOARD_WORDS + x.tickets
         counts = x.lanes, x.turns, x.tickets, x.ring, x.halves, problem.value_heads, problem.tokens
         lanes, phase = Lanes(*counts, timetable, board), Phase.OPEN if x.split else Phase.WHOLE
-        # Launches of no programs are compiled and not run, so that a length that splits compiles nothing.
         launches += [
             Launch(
                 SCHEDULE,
@@ -51,9 +50,11 @@ def list_launches(call: Call, plan: HopperPlan) -> list[Launch]:
             ),
             Launch(PREPARE, x.preparers, (scratch, tokens, sequences, lanes, out, x.vacated, x.most_leavers)),
             Launch(SCAN, x.scanners * (1 + x.split), (*scanned, slab, lanes, phase.value)),
+            # With no programs it is compiled and not run, so that a length that splits compiles nothing.
             Launch(COMPOSE, x.split * (x.lanes - 1) * (DIM // ROWS.value), (handed, board, x.lanes)),
-            Launch(SCAN, x.split * x.scanners, (*scanned, slab, lanes, Phase.CLOSE.value)),
         ]
+        if x.split:
+            launches.append(Launch(SCAN, x.scanners, (*scanned, slab, lanes, Phase.CLOSE.value)))
     return launches
 
 

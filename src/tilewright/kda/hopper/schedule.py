@@ -106,5 +106,10 @@ def choose_schedule(problem: Problem, width: int, slots: int, multiprocessors: i
     split = split_us < whole_us and not (problem.batch_invariant or problem.may_overshoot)
     if split:
         lanes, halves = parts, 1
-    turns = cdiv(chunks, lanes)
-    return Schedule(cdiv(chunks, turns), turns, halves, split, multiprocessors)
+    return Schedule(*cut_into_lanes(chunks, lanes), halves, split, multiprocessors)
+
+
+def cut_into_lanes(slots: int, most: int) -> tuple[int, int]:
+    """The lanes, of which none is empty, and the turns in each."""
+    turns = cdiv(slots, most)
+    return cdiv(slots, turns), turns

@@ -6,14 +6,15 @@ tested there.
 
 from dataclasses import dataclass
 
-from tilewright.kda.portable.plan import CHUNK as STEP
+import torch
+
+from tilewright.kda.portable import plan as portable
 from tilewright.kda.problem import Problem
 from tilewright.kda.slabs import Slabs, plan_slabs
 from tilewright.kda.tuned.plan import CHUNK, DIM, why_not_tuned
 from tilewright.runtime.device import Device
 
-STEP_BYTES = 2 * STEP * (3 * DIM + 3 * STEP) + 4 * DIM
-"""Of the operands for one step of the portable scan."""
+STEP_BYTES = portable.step_bytes(DIM, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Backend:
 
     def plan(self, problem: Problem, device: Device) -> HybridPlan:
         instruction_set = "sm80" if self.mma_sync and _has_asynchronous_products(device) else None
-        slabs = plan_slabs(problem, CHUNK, CHUNK // STEP * STEP_BYTES)
+        slabs = plan_slabs(problem, CHUNK, CHUNK // portable.CHUNK * STEP_BYTES)
         return HybridPlan(1 + problem.may_overshoot, 64, 3, instruction_set, slabs)
 
 

@@ -45,12 +45,16 @@ def decline(problem: Problem, device: Device) -> str | None:
     return None
 
 
+def step_bytes(key_tile: int, operand_dtype: torch.dtype) -> int:
+    """Of the operands for one step of the scan."""
+    return CHUNK * (3 * key_tile + 3 * CHUNK) * operand_dtype.itemsize + 4 * key_tile
+
+
 def plan(problem: Problem, device: Device) -> PortablePlan:
     # In few channels every key nearly repeats another. Triton's interpreter computes bf16 products wrongly.
     precise = torch.float32 in problem.dtypes or problem.key_dim < 16 or device.interpreted
     operand_dtype = torch.float32 if precise else torch.bfloat16
     key_tile = tile_for(problem.key_dim)
-    head_bytes = CHUNK * (3 * key_tile + 3 * CHUNK) * operand_dtype.itemsize + 4 * key_tile
     return PortablePlan(
         operand_dtype=operand_dtype,
         precision="tf32x3" if device.capability else "ieee",
@@ -62,7 +66,7 @@ def plan(problem: Problem, device: Device) -> PortablePlan:
         key_slice=key_tile if device.interpreted else min(key_tile, 16 if precise else 32),
         scan_warps=4,
         scan_stages=1 if precise else 2 if device.is_amd else 3,
-        slabs=plan_slabs(problem, CHUNK, head_bytes),
+        slabs=plan_slabs(problem, CHUNK, step_bytes(key_tile, operand_dtype)),
     )
 
 

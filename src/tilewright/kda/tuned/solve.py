@@ -81,7 +81,7 @@ def of_rows(vector: gl.shared_memory_descriptor, ROW: gl.constexpr) -> gl.tensor
 
 @gluon.jit
 def solve_writes(lower: Triangle, norms: Norms, keys: gl.tensor, targets: Targets, form: Form) -> None:
-    """Stores solve and w. Every warp inverts for itself, which is quicker than waiting for one."""
+    """Stores solve and w. Every warp inverts for itself, so that none waits for another."""
     first, second = invert_tile(lower.first), invert_tile(lower.second)
     zero = filled(0.0, TILE, TILE)
     corner = sandwich(second, lower.corner, 0, first, zero)
