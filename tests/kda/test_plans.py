@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tilewright.kda.dispatch import DECODE, PREFILL, describe
-from tilewright.kda.prefill.hopper.plan import ENTRY_WORDS, STATE_BYTES
+from tilewright.kda.prefill.hopper.plan import STATE_BYTES, TABLE_BUDGET
 from tilewright.kda.problem import KdaInputs, KdaOptions
 from tilewright.runtime.device import Device
 
@@ -77,44 +77,46 @@ def test_the_solve_is_split_unless_beta_cannot_overshoot(options, parts):
     assert PREFILL.select(problem(**options), H100, "hopper").plan.solve_parts == parts
 
 
-def schedule(*shape, multiprocessors=132, **options):
-    options |= {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+def hopper_plan(*shape, multiprocessors=132, **options):
+    options |= {"use_qk_l2norm_in_kernel": True}
     device = Device("Hopper", "sm_90", "3.6.0", multiprocessors=multiprocessors)
-    return PREFILL.select(problem(*shape, **options), device, "hopper").plan.schedules[0]
+    return PREFILL.select(problem(*shape, **options), device, "hopper").plan
 
 
-def test_only_few_long_sequences_are_split_and_never_with_batch_invariant():
-    assert schedule(65536, 4).split
-    assert not schedule(65536, 4, batch_invariant=True).split
-    assert not schedule(65536, 4, allow_neg_eigval=True).split
-    assert not schedule(512, 4).split
-    assert not schedule(8192, 32).split
-    assert not schedule(8192, 32, multiprocessors=32).split
-    assert not schedule(512, 64, 512).split
+def test_only_few_long_sequences_may_be_split_and_never_with_batch_invariant():
+    assert hopper_plan(65536, 4).bounds.split.most
+    assert not hopper_plan(65536, 4, batch_invariant=True).bounds.split.most
+    assert not hopper_plan(65536, 4, use_beta_sigmoid_in_kernel=True, allow_neg_eigval=True).bounds.split.most
+    assert not hopper_plan(512, 4).bounds.split.most
+    assert not hopper_plan(8192, 32).bounds.split.most
 
 
-def test_few_heads_are_scanned_in_halves():
-    assert (schedule(8192, 12).halves, schedule(8192, 96).halves) == (1, 2)
+@pytest.mark.parametrize(
+    ("shape", "on_chip", "streamed"),
+    [
+        ((8192, 32, 1), False, True),
+        ((8192, 128, 1), True, False),
+        ((8192, 32, 8), True, True),
+        ((64, 32, 8), True, False),
+    ],
+)
+def test_a_schedule_that_cannot_win_is_not_launched(shape, on_chip, streamed):
+    plan = hopper_plan(*shape)
+    assert (plan.bounds.on_chip, plan.bounds.streamed) == (on_chip, streamed)
+    assert (plan.workspace.operand_bytes > 0) == streamed
 
 
-@pytest.mark.parametrize("multiprocessors", [16, 78, 114, 132])
-@pytest.mark.parametrize("shape", [(1, 1, 1), (8192, 96, 6), (256, 32, 256), (10**5, 2, 1)])
-def test_every_chunk_has_a_step_and_preparation_keeps_a_multiprocessor(shape, multiprocessors):
-    found, (tokens, heads, sequences) = schedule(*shape, multiprocessors=multiprocessors), shape
-    assert 0 <= found.entries - heads * (tokens // 32 + sequences) < found.steps
-    assert found.vacated < multiprocessors
-
-
-@given(tokens=TOKENS, heads=HEADS, sequences=SEQUENCES, multiprocessors=st.integers(2, 256))
-def test_any_schedule_has_a_step_for_each_chunk_and_room_for_its_tables(
-    tokens, heads, sequences, multiprocessors
-):
-    device = Device("Hopper", "sm_90", "3.6.0", multiprocessors=multiprocessors)
-    call = problem(tokens, heads, sequences, use_qk_l2norm_in_kernel=True, use_beta_sigmoid_in_kernel=True)
-    plan = PREFILL.select(call, device, "hopper").plan
+@given(
+    tokens=TOKENS,
+    heads=HEADS,
+    sequences=SEQUENCES | st.integers(1, 10**6),
+    multiprocessors=st.integers(2, 256),
+)
+@example(tokens=10**6, heads=1, sequences=10**6, multiprocessors=132)
+def test_the_tables_keep_within_their_budget(tokens, heads, sequences, multiprocessors):
+    plan = hopper_plan(
+        tokens, heads, sequences, multiprocessors=multiprocessors, use_beta_sigmoid_in_kernel=True
+    )
+    assert plan.on_chip.sync_flags - plan.states_offset == 2 * STATE_BYTES * multiprocessors
+    assert plan.scratch_bytes - plan.on_chip.sync_flags <= TABLE_BUDGET
     assert plan.scratch_bytes <= 1 << 30
-    for (first, end), found in zip(plan.workspace.ranges(), plan.schedules, strict=True):
-        assert 0 <= found.entries - heads * (end - first) < found.steps  # so no worker is empty
-        assert found.vacated < multiprocessors  # or nothing would be left to prepare
-        assert plan.work_table_offset - plan.states_offset >= 2 * STATE_BYTES * found.workers
-        assert plan.sync_flags_offset - plan.work_table_offset >= 4 * ENTRY_WORDS * found.entries

@@ -15,31 +15,48 @@ from tests.support.cases import (
     boundaries,
     oracle,
     raw_case,
+    ready_case,
     rows,
     run,
 )
 from tilewright.bench.workloads import GATES
-from tilewright.kda.prefill.hopper import plan, schedule
+from tilewright.kda.prefill.hopper import plan
+from tilewright.kda.prefill.hopper.costs import ANY_LENGTH, Bounds, Range
 from tilewright.runtime.cache import clear_caches
 
 pytestmark = pytest.mark.hopper
 
 LENGTHS = [333, 0, 1, 64, 190]
-WHOLE = {"one worker": (1, 2), "a worker a head": (3, 1), "handed on": (7, 2), "handed on in halves": (20, 1)}
-SPLIT = {"in few parts": (7, 2), "in single chunks": (66, 1)}
+WHOLE = {
+    "one worker": {"workers": 1},
+    "a worker a head": {"workers": 3, "halves": 1},
+    "handed on": {"workers": 7},
+    "handed on in halves": {"workers": 20, "halves": 1},
+    "one worker on the chip": {"cutoff": ANY_LENGTH, "multiprocessors": 1},
+    "handed on on the chip": {"cutoff": ANY_LENGTH, "multiprocessors": 7},
+    "short ones on the chip": {"cutoff": 2, "workers": 4},
+}
+SPLIT = {"in few parts": {"workers": 7}, "in single chunks": {"workers": 66, "halves": 1}}
+CASES = {
+    "bounded": lambda: raw_case(LENGTHS, heads=3, gate="bounded_slow"),
+    "softplus": lambda: raw_case(LENGTHS, heads=3),
+    "ready, in float16": lambda: ready_case(LENGTHS, heads=3, dtype=torch.float16),
+    "overshooting": lambda: raw_case(LENGTHS, heads=3, gate="bounded_slow") | {"allow_neg_eigval": True},
+}
 
 
 @pytest.fixture
 def force(monkeypatch):
-    """The ring is short, so that a small input goes round it."""
+    """Leaves the device no choice. The ring is short, so that a small input goes round it."""
 
-    def force(workers, halves, split=False):
-        def choose(problem, width, chunks, multiprocessors):
-            cut = schedule.share_out(problem.value_heads * width, workers)
-            return schedule.WorkerSchedule(*cut, halves, split, multiprocessors)
+    def force(cutoff=0, workers=1, halves=2, split=False, multiprocessors=None):
+        choices = {"cutoff": cutoff, "workers": workers, "halves": halves, "split": int(split)}
+        ranges = {name: Range(x, x) for name, x in choices.items()}
 
-        monkeypatch.setattr(plan, "choose_schedule", choose)
-        monkeypatch.setattr(schedule, "LONGEST_RING", 2)
+        def bound(problem, width, units):
+            return Bounds(**ranges, longest_ring=2, multiprocessors=multiprocessors or units)
+
+        monkeypatch.setattr(plan, "bound_choices", bound)
         clear_caches()
 
     yield force
@@ -53,13 +70,32 @@ def recorded(case):
     return *run(case, "hopper", snapshot_offsets=offsets, snapshot_states=snapshots, **history), snapshots
 
 
-@pytest.mark.parametrize("name", WHOLE)
-def test_a_schedule_that_splits_no_sequence_changes_no_bit(force, name):
+@pytest.mark.parametrize("kind", CASES)
+def test_a_schedule_that_splits_no_sequence_changes_no_bit(force, kind):
+    case = CASES[kind]()
+    want = recorded(case)
+    assert_right(case, want)
+    for choices in WHOLE.values():
+        force(**choices)
+        assert_identical(recorded(case), want)
+        assert_identical(run(case, "hopper"), want[:2])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("several_passes", [False, True])
+def test_on_the_chip_a_ragged_batch_records_its_states_and_updates_its_pool(
+    force, scratch_budget, several_passes
+):
     case = raw_case(LENGTHS, heads=3, gate="bounded_slow")
     want = recorded(case)
-    force(*WHOLE[name])
+    force(cutoff=ANY_LENGTH, multiprocessors=3)
+    if several_passes:
+        scratch_budget(2 * 132 * plan.STATE_BYTES + plan.TABLE_BUDGET + (1 << 20))
     assert_identical(recorded(case), want)
-    assert_identical(run(case, "hopper"), want[:2])
+    assert_identical(
+        (run(case, "hopper", state_indices=boundaries(*range(len(LENGTHS))))[0], case["initial_state"]),
+        want[:2],
+    )
 
 
 @pytest.mark.memcheck
@@ -67,7 +103,7 @@ def test_a_schedule_that_splits_no_sequence_changes_no_bit(force, name):
 @pytest.mark.parametrize("name", SPLIT)
 def test_a_split_ragged_batch_is_right(force, name, gate):
     case = raw_case(LENGTHS, heads=3, gate=gate)
-    force(*SPLIT[name], split=True)
+    force(**SPLIT[name], split=True)
     assert_right(case, run(case, "hopper"))
 
 
@@ -75,9 +111,9 @@ def test_a_split_ragged_batch_is_right(force, name, gate):
 def test_a_split_sequence_records_its_states_and_updates_its_pool(force, scratch_budget, several_passes):
     case = raw_case(LENGTHS, heads=3, gate="bounded_slow")
     history, want = recorded(case)[2], oracle(case)[1]
-    force(7, 1, split=True)
+    force(workers=7, halves=1, split=True)
     if several_passes:
-        scratch_budget(2 * 132 * plan.STATE_BYTES + (4 << 20))
+        scratch_budget(2 * 132 * plan.STATE_BYTES + plan.TABLE_BUDGET + (1 << 20))
     *_, split_history, snapshots = recorded(case)
     assert_close(split_history, history, 5e-3, head_axis=1)
     assert_close(snapshots[:1], oracle(rows(case, 0, 304, case["initial_state"][:1]))[1], 5e-3, head_axis=1)
@@ -88,18 +124,43 @@ def test_a_split_sequence_records_its_states_and_updates_its_pool(force, scratch
 def test_a_split_repeated_key_stays_stable(force):
     case = raw_case([1024], heads=1) | {"use_gate_in_kernel": False}
     case |= {"k": case["k"][:, :1].repeat(1, 1024, 1, 1), "g": case["g"] * 0, "beta": case["beta"] * 0 + 30}
-    force(16, 1, split=True)
+    force(workers=16, halves=1, split=True)
     assert_right(case, run(case, "hopper"), 5e-2)
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("split", [False, True])
+def test_a_split_sequence_is_scanned_in_turn_from_the_first_part_that_overshoots(force):
+    case = ready_case([1024], heads=1, gate="bounded_slow")
+    force(workers=8, halves=1)
+    whole = run(case, "hopper")
+    force(workers=8, halves=1, split=True)
+    split = run(case, "hopper")
+    assert_right(case, split)
+    assert not torch.equal(split[0], whole[0])  # so a ready beta is split
+
+    case["beta"][:, 600:] *= 2
+    late = run(case, "hopper")
+    assert_right(case, late)
+    assert torch.equal(late[0][:, :576], split[0][:, :576])
+
+    case["beta"][:, :600] *= 2
+    everywhere = run(case, "hopper")
+    force(workers=8, halves=1)
+    assert_identical(everywhere, run(case, "hopper"))
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    "choices",
+    [{"workers": 7}, {"workers": 7, "split": True}, {"cutoff": ANY_LENGTH, "multiprocessors": 7}],
+    ids=str,
+)
 @pytest.mark.parametrize(
     "values", [(0, 500, 100, 588), (588, 300, 100, 0), (-9, 10**9, 40, 40), (70, 70, 300, 90)]
 )
-def test_wild_boundaries_cause_no_hang(force, split, values):
+def test_wild_boundaries_cause_no_hang(force, choices, values):
     case = raw_case([200, 200, 188], heads=3)
-    force(7, 2, split)
+    force(**choices)
     want = run(case, "hopper")
     run(case | {"cu_seqlens": boundaries(*values)}, "hopper")
     assert_identical(run(case, "hopper"), want)
@@ -117,7 +178,9 @@ def test_with_batch_invariant_a_long_sequence_has_the_same_bits_in_any_batch():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "lengths"), [(96, [1300, 547, 201]), (12, [4096]), (4, [8192])])
+@pytest.mark.parametrize(
+    ("heads", "lengths"), [(96, [1300, 547, 201]), (12, [4096]), (4, [8192]), (12, [1] * 30 + [4000])]
+)
 def test_a_thousand_calls_beside_other_kernels_give_the_same_bits(heads, lengths):
     """The products fill the chip, so preparation and the scan get it in any order and in any share."""
     case, square = raw_case(lengths, heads, "bounded_slow"), torch.randn(2048, 2048, device="cuda").bfloat16()

@@ -1,6 +1,10 @@
-"""The `hopper` backend's work table and its composition of maps. They are not Gluon, so a CPU runs them."""
+"""The `hopper` backend's choice of schedules, its work tables and its composition of maps.
+
+They are not Gluon, so a CPU runs them.
+"""
 
 import itertools
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -10,46 +14,73 @@ from hypothesis import strategies as st
 from tests.support.cases import DEVICE, boundaries
 
 triton = pytest.importorskip("triton")
-tl = triton.language
 
-from tilewright.kda.common.segments import WorkspacePass
-from tilewright.kda.common.states import States
-from tilewright.kda.prefill.hopper import compose, plan, schedule, work_table
-from tilewright.kda.prefill.hopper import sync_flags as sync_flags
-from tilewright.primitives.varlen import Sequences
-from tilewright.runtime.tensors import cdiv
+from tilewright.kda.dispatch import PREFILL, describe
+from tilewright.kda.prefill.hopper import plan, sync_flags, work_table
+from tilewright.kda.prefill.hopper.costs import ANY_LENGTH, Range
+from tilewright.kda.prefill.hopper.launch import COMPOSE, list_launches
+from tilewright.kda.prefill.hopper.streamed import compose
+from tilewright.kda.problem import KdaInputs, KdaOptions
+from tilewright.runtime.device import Device
+from tilewright.runtime.kernel import Launch
+from tilewright.runtime.program import link
+from tilewright.runtime.tensors import Buffer, cdiv
 
 CHUNK, HEADS = 32, 3
 LENGTHS = st.sampled_from([0, 1, 31, 32, 33]) | st.integers(0, 700)
-NO_STATES = States(*[None] * 6, *map(tl.constexpr, (False, 128, 128)))
+WORDS = ("HEAD", "START", "ROWS", "SEQUENCE", "FOLLOWING", "HANDED", "PRESENT")
 
 
-def fill_table(lengths, wanted_workers):
+class Schedule(NamedTuple):
+    workers: work_table.Workers
+    entries: list
     """Each worker's entries, as dicts."""
-    chunks = sum(lengths) // CHUNK + len(lengths)
-    total, steps = schedule.share_out(HEADS * chunks, wanted_workers)
-    words = torch.empty(steps, total, plan.ENTRY_WORDS, dtype=torch.int32, device=DEVICE)
-    flags = words.new_ones(total * steps)
-    sequences = Sequences(boundaries(0, *itertools.accumulate(lengths)), len(lengths), sum(lengths), None, 0)
-    layout = work_table.Workers(total, steps, total * steps, 4, 2, HEADS, sum(lengths), words, flags)
-    launch = work_table.kda_schedule[(cdiv(len(flags), 128),)]
-    launch(sequences, NO_STATES, WorkspacePass(0, chunks, 0), layout, len(flags), 128, False)
-    assert not flags.any()
-    names = ("HEAD", "START", "ROWS", "SEQUENCE", "FOLLOWING", "HANDED", "PRESENT")
-    entries = words.transpose(0, 1).tolist()
-    return [
-        [{name: x[getattr(work_table, name).value] for name in names} for x in worker] for worker in entries
-    ]
+
+    def sequences(self):
+        return {x["SEQUENCE"] for worker in self.entries for x in worker if x["PRESENT"]}
 
 
-@pytest.mark.sample
-@pytest.mark.skipif(DEVICE != "cpu", reason="Triton's own launcher would make constants of its arguments")
-@settings(max_examples=25)
-@given(lengths=st.lists(LENGTHS, min_size=1, max_size=6), workers=st.integers(1, 24))
-@example(lengths=[700, 0, 1, 33], workers=20)
-def test_workers_take_every_chunk_once_and_hand_states_from_first_segment_to_last(lengths, workers):
+def schedule(lengths, heads=HEADS, tokens=None, slots=None, out=None, **bounds):
+    """Runs `kda_schedule` as an H100's plan would. Returns the on-chip schedule and the streamed one."""
+    x = torch.empty(1, tokens or sum(lengths) or 1, heads, 128, dtype=torch.bfloat16, device="meta")
+    tensors = dict.fromkeys("qkvg", x) | {"beta": x[..., 0]}
+    vectors = {"cu_seqlens": boundaries(0, *itertools.accumulate(lengths))}
+    if slots:
+        vectors["state_indices"] = boundaries(*slots)
+        tensors["initial_state"] = torch.empty(len(slots), heads, 128, 128, device="meta")
+    tensors |= {name: x.to("meta") for name, x in vectors.items()}
+    problem = describe(map(tensors.get, KdaInputs._fields), KdaOptions())
+    choose = plan.bound_choices
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "bound_choices", lambda *call: choose(*call)._replace(**bounds))
+        found = PREFILL.select(problem, Device("H100", "sm_90", "3.6.0", multiprocessors=132), "hopper").plan
+    kernel, programs, args = list_launches(problem, found)[0]
+    scratch = torch.empty(found.scratch_bytes, dtype=torch.uint8, device=DEVICE)
+    scratch[found.on_chip.sync_flags :] = 255
+    spare = torch.empty(x.shape, dtype=x.dtype, device=DEVICE)
+    inputs = [vectors.get(name, spare) for name in KdaInputs._fields]
+    launch = Launch(kernel, programs, (*args[:-1], triton.language.constexpr(False)))
+    link([launch], torch.device(DEVICE))([*inputs, spare if out is None else out, None, None, None, scratch])
+    return [read_table(scratch, layout) for layout in (found.on_chip, found.streamed)]
+
+
+def read_table(scratch, layout):
+    words = scratch[layout.sync_flags : layout.marks].view(torch.int32)
+    assert not words[: layout.words].any()
+    chosen, *entries = words[(layout.work_table - layout.sync_flags) // 4 - plan.ENTRY_WORDS :].split(
+        plan.ENTRY_WORDS
+    )
+    workers = work_table.Workers(*(chosen[:7] * bool(layout.words)).tolist(), *[None] * 4)
+    assert workers.entries <= len(entries)
+    entries = [x.tolist() for x in entries[: workers.entries]]
+    named = [{name: x[getattr(work_table, name).value] for name in WORDS} for x in entries]
+    return Schedule(workers, [named[n :: workers.total] for n in range(workers.total)])
+
+
+def chunks_taken(found):
+    """Follows each worker through its segments, and checks every hand-over."""
     taken, offered = [], None
-    for entries in fill_table(lengths, workers):
+    for entries in found.entries:
         step, awaited, handed = 0, offered, None
         while step < len(entries):
             segment, following = entries[step], entries[step]["FOLLOWING"]
@@ -66,18 +97,72 @@ def test_workers_take_every_chunk_once_and_hand_states_from_first_segment_to_las
             step = following
         assert awaited is None
         offered = handed
+    return taken
+
+
+@pytest.mark.sample
+@settings(max_examples=25)
+@given(
+    lengths=st.lists(LENGTHS, min_size=1, max_size=6),
+    workers=st.integers(1, 24),
+    cutoff=st.sampled_from([0, 1, 4, ANY_LENGTH]),
+)
+@example(lengths=[700, 0, 1, 33], workers=20, cutoff=0)
+@example(lengths=[200, 0, 1, 33, 190], workers=7, cutoff=ANY_LENGTH)
+def test_workers_take_every_chunk_once_and_hand_states_from_first_segment_to_last(lengths, workers, cutoff):
+    on_chip, streamed = schedule(
+        lengths, cutoff=Range(cutoff, cutoff), workers=Range(workers, workers), multiprocessors=workers + 1
+    )
     spans = itertools.pairwise([0, *itertools.accumulate(lengths)])
     starts = [start for span in spans for start in range(*span, CHUNK)]
-    assert sorted(taken) == list(itertools.product(range(HEADS), starts))
+    assert sorted(chunks_taken(on_chip) + chunks_taken(streamed)) == list(
+        itertools.product(range(HEADS), starts)
+    )
+    short = {n for n, length in enumerate(lengths) if max(cdiv(length, CHUNK), 1) <= cutoff}
+    assert (on_chip.sequences(), streamed.sequences()) == (short, set(range(len(lengths))) - short)
 
 
-def test_composing_passes_a_state_along_the_workers_of_its_sequence():
-    spanned = [0, 1, 1, 0, 0, 1, 0]
-    flags = torch.zeros(plan.SYNC_WORDS, dtype=torch.int32, device=DEVICE)
-    flags[sync_flags.SPANNED.value :][: len(spanned)] = boundaries(*spanned)
-    handed = torch.randn(len(spanned), 2, 128, 128, device=DEVICE) / 11
+@pytest.mark.parametrize("place", [0, 5, 15])
+@pytest.mark.parametrize("heads", [2, 12])
+def test_a_long_prompt_has_the_schedule_that_it_would_have_alone_wherever_the_decodes_are(heads, place):
+    on_chip, streamed = schedule([*[1] * place, 8000, *[1] * (15 - place)], heads)
+    assert on_chip.sequences() == set(range(16)) - {place}
+    assert streamed.workers == schedule([8000], heads)[1].workers
+    assert (streamed.workers.halves, streamed.workers.split) == (1, heads == 2)
+
+
+def test_the_same_shapes_get_other_schedules_for_other_lengths():
+    on_chip, streamed = schedule([256] * 8, heads=32)
+    assert (len(on_chip.sequences()), streamed.workers.total) == (8, 0)
+    assert on_chip.workers.total > 120
+    on_chip, streamed = schedule([2048, *[0] * 7], heads=32)
+    assert streamed.sequences() == {0}
+    assert 0 < streamed.workers.vacated < 132  # or nothing would be left to prepare
+
+
+def test_padding_has_no_steps_and_its_output_is_cleared():
+    out = torch.ones(1, 100, HEADS, 128, dtype=torch.bfloat16, device=DEVICE)
+    on_chip, streamed = schedule([10, 35, 20, 1], tokens=100, slots=[0, -1, 2, 9], out=out)
+    assert on_chip.sequences() | streamed.sequences() == {0, 2}
+    assert out[0].mean((1, 2)).tolist() == [1] * 10 + [0] * 35 + [1] * 20 + [0] * 35
+
+
+def test_composing_passes_a_state_along_the_workers_of_its_sequence_until_one_overshoots():
+    spanned, overshot, composed = [0, 1, 1, 0, 0, 1, 1, 1, 0], [1, 0, 0, 0, 0, 0, 1, 0, 0], [1, 2, 5]
+    words = torch.zeros(plan.SYNC_WORDS + plan.ENTRY_WORDS, dtype=torch.int32, device=DEVICE)
+    words[sync_flags.SPANNED.value :][:9], words[sync_flags.OVERSHOT.value :][:9] = (
+        boundaries(*spanned),
+        boundaries(*overshot),
+    )
+    words[plan.SYNC_WORDS :][:7] = boundaries(9, 1, 9, 1, 1, 1, 0)
+    handed = torch.randn(9, 2, 128, 128, device=DEVICE) / 11
     want = handed.double()
-    for worker in itertools.compress(itertools.count(), spanned):
+    for worker in composed:
         want[worker, 0] += want[worker - 1, 0] @ want[worker, 1]
-    compose.kda_compose[((len(spanned) - 1) * 128 // compose.STATE_ROWS.value,)](handed, flags, len(spanned))
+    flags, table = Buffer(1, torch.int32), Buffer(1, torch.int32, offset=4 * len(words))
+    tables = work_table.Tables(
+        heads=1, tokens=1, capacity=1, words=1, work_table=table, sync_flags=flags, marks=flags
+    )
+    launch = COMPOSE(9 * 128 // compose.STATE_ROWS.value, Buffer(0, torch.float32), tables, PDL=False)
+    link([launch], torch.device(DEVICE))([handed, torch.cat([words, words]).view(torch.uint8)])
     torch.testing.assert_close(handed, want.float(), atol=1e-5, rtol=0)

@@ -67,3 +67,15 @@ def from_lane(x: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
     """Broadcasts one lane's int32 to its whole warp. ptxas then knows it to be uniform."""
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
     return gl.inline_asm_elementwise(SHUFFLE, "=r,r,r", [x, gl.to_tensor(LANE)], gl.int32, False, 1)
+
+
+@gluon.jit
+def any_lane(x: gl.tensor) -> gl.tensor:
+    """Whether any of 32 booleans is true, where each warp has them all, one in each lane."""
+    return gl.max(x.to(gl.int32), 0) != 0
+
+
+@gluon.jit
+def prefetch(pointers: gl.tensor) -> None:
+    """Starts to bring these addresses to L2."""
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1)

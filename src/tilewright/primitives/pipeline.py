@@ -75,3 +75,10 @@ def release_previous(empty: gl.shared_memory_descriptor, state: PipelineState, p
     """Frees the stage before this one. Consumers overlap two items, so they release one late."""
     barrier()  # one thread arrives for all warps
     mbarrier.arrive(empty.index(gl.where(state.stage == 0, empty.shape[0], state.stage) - 1), pred=pred)
+
+
+@gluon.jit
+def arrive(barriers: gl.shared_memory_descriptor, state: PipelineState) -> None:
+    """Signals that all of this partition's warps have finished with a stage."""
+    barrier()  # one thread arrives for all warps
+    mbarrier.arrive(barriers.index(state.stage))

@@ -45,3 +45,8 @@ def tile_of(
     """`element(x, batch, start + row, head, channel)`, with less arithmetic for each pointer."""
     s = x.strides
     return element(x, batch, start, head, channel) + row * (s.row * s.vector)
+
+
+@triton.jit
+def rows_on(pointer: tl.tensor, x: Strided, ROWS: tl.constexpr) -> tl.tensor:
+    return pointer + x.strides.row * (ROWS * x.strides.vector)

@@ -18,7 +18,12 @@ class WorkspacePass(NamedTuple):
 @triton.jit
 def segment_at(sequences: Sequences, pass_: WorkspacePass, index: tl.tensor, BLOCK: tl.constexpr) -> Segment:
     """The segment of the `index`-th sequence that the pass may hold."""
-    n = sequence_at(sequences, pass_.first, BLOCK) + index
+    return segment_of(sequences, pass_, sequence_at(sequences, pass_.first, BLOCK) + index, BLOCK)
+
+
+@triton.jit
+def segment_of(sequences: Sequences, pass_: WorkspacePass, n: tl.tensor, BLOCK: tl.constexpr) -> Segment:
+    """The part of sequence `n` that lies in the pass."""
     whole = whole_sequence(sequences, tl.minimum(n, sequences.total - 1), BLOCK)
     chunk_index = tl.maximum(whole.span.chunk_index, pass_.first)
     done = (chunk_index - whole.span.chunk_index) * BLOCK

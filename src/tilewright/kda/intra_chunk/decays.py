@@ -6,14 +6,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kda.common.gates import Gates, activate_gates, rate_of
+from tilewright.kda.intra_chunk import plan
 from tilewright.kda.intra_chunk.inputs import SharedInputs, TokenParameters
 from tilewright.kda.intra_chunk.norms import Norms
 from tilewright.kda.intra_chunk.slices import (
-    CHUNK,
     GATES,
     Form,
     OperandTargets,
     as_summands,
+    is_shared,
     read_tile,
     store_first_row,
     store_tile,
@@ -39,8 +40,8 @@ from tilewright.primitives.warp_matrices import (
     stacked,
 )
 
-CENTRE = gl.constexpr(80.0)
-"""Half a tile decays by at most 7 * 23 bits after its first token. This centres that in bf16's range."""
+CENTRE, CENTRED_ONE = gl.constexpr(plan.ANCHOR_BITS // 2 * 1.0), gl.constexpr(2.0 ** (plan.ANCHOR_BITS // 2))
+"""Factors are scaled by this power of two, which centres the decays from an anchor in bf16's range."""
 PARTS = gl.constexpr(gl.SwizzledSharedLayout(8, 2, 2, [2, 1, 0]))
 
 
@@ -86,20 +87,27 @@ def allocate_products() -> Products:
 
 
 @gluon.jit
-def take_tile(
-    inputs: SharedInputs,
+def activate_tile(
+    g: gl.shared_memory_descriptor,
     FIRST_ROW: gl.constexpr,
     gates: Gates,
     parameters: TokenParameters,
     rows: gl.tensor,
-    spans: gl.shared_memory_descriptor,
-) -> TokenTile:
+) -> gl.tensor:
+    """The gates of a `TokenTile`."""
     live = FIRST_ROW + gl.arange(0, TILE, gl.SliceLayout(1, GATES))[:, None] < rows
-    g = inputs.g.slice(FIRST_ROW, TILE).load(GATES)
-    lifted = activate_gates(gates, g, rate_of(parameters.log_rate), parameters.bias, live, gl.float16)
-    q = read_tile(inputs.keys.slice(FIRST_ROW, TILE))
-    k = read_tile(inputs.keys.slice(CHUNK + FIRST_ROW, TILE))
-    return TokenTile(q, k, as_summands(lifted), spans)
+    raw = g.slice(FIRST_ROW, TILE).load(GATES)
+    return as_summands(
+        activate_gates(gates, raw, rate_of(parameters.log_rate), parameters.bias, live, gl.float16)
+    )
+
+
+@gluon.jit
+def take_tile(
+    inputs: SharedInputs, FIRST_ROW: gl.constexpr, gates: gl.tensor, spans: gl.shared_memory_descriptor
+) -> TokenTile:
+    q, k = read_tile(inputs.q.slice(FIRST_ROW, TILE)), read_tile(inputs.k.slice(FIRST_ROW, TILE))
+    return TokenTile(q, k, gates, spans)
 
 
 @gluon.jit
@@ -112,48 +120,72 @@ def decay_tiles(
     form: Form,
     halfway: gl.tensor,
 ) -> gl.tensor:
-    """Stores q, k and decay, and fills `products`. Returns the keys, decayed since their step's start.
-
-    The pairs within a tile need the most registers, so they come first, before those keys are live.
-    """
-    qk, kk = pairs_within(first)
+    """Stores q, k and decay, and fills `products`. Returns the keys, decayed since their step's start."""
+    centred = centred_log_decay(first)
+    qk, kk = pairs_within(first, centred, form)
     products.qk.first.store(qk)
     products.kk.first.store(kk)
-    qk, kk = pairs_within(second)
-    products.qk.second.store(qk)
-    products.kk.second.store(kk)
     over_first, over_second = decay_over(first), decay_over(second)
+    first_keys = store_since(first, since_start(first, centred, form), 0, norms, targets, form)
+    until_border = until_end(first, centred, over_first, form)
+    at_border = scaled(first.k, until_border)
     if form.APART == 0:
         store_first_row(targets.decay, over_first * over_second)
-        first_keys = store_since(first, decay(first, SINCE_START), 0, norms, targets, form)
-        until_border = decay(first, UNTIL_END)
         store_tile(targets.k, scaled(first.k, until_border * over_second), 0, 0)
-        at_border, since_border = scaled(first.k, until_border), decay(second, SINCE_START)
         if form.HALFWAY:  # noqa: SIM102  (Triton 3.6 cannot compile stores that a constant makes dead)
             if halfway:
                 store_tile(targets.halfway_k, at_border, 0, 1)
                 store_first_row(targets.halfway_decay, over_first)
-        # Tokens in different tiles meet at the border, so neither exponent is positive.
-        zero = filled(0.0, TILE, TILE)
-        qk = gram(scaled(second.q, since_border), at_border, zero)
-        kk = gram(scaled(second.k, since_border), at_border, zero)
-        second_keys = store_since(second, since_border * over_first, TILE, norms, targets, form)
     else:
         store_first_row(targets.decay, over_first)
         store_first_row(targets.decay + form.APART // 2, over_second)
-        first_keys = store_since(first, decay(first, SINCE_START), 0, norms, targets, form)
-        store_tile(targets.k, scaled(first.k, decay(first, UNTIL_END)), 0, form.APART)
-        qk, kk = filled(0.0, TILE, TILE), filled(0.0, TILE, TILE)
-        second_keys = store_since(second, decay(second, SINCE_START), TILE, norms, targets, form)
-    store_tile(targets.k, scaled(second.k, decay(second, UNTIL_END)), TILE, form.APART)
+        store_tile(targets.k, at_border, 0, form.APART)
+
+    centred = centred_log_decay(second)
+    qk, kk = pairs_within(second, centred, form)
+    products.qk.second.store(qk)
+    products.kk.second.store(kk)
+    since, qk, kk = since_start(second, centred, form), filled(0.0, TILE, TILE), filled(0.0, TILE, TILE)
+    if form.APART == 0:
+        # Tokens in different tiles meet at the border, so neither exponent is positive.
+        qk, kk = gram(scaled(second.q, since), at_border, qk), gram(scaled(second.k, since), at_border, kk)
+        since *= over_first
     products.qk.corner.store(qk)
     products.kk.corner.store(kk)
+    second_keys = store_since(second, since, TILE, norms, targets, form)
+    store_tile(targets.k, scaled(second.k, until_end(second, centred, over_second, form)), TILE, form.APART)
     return stacked(first_keys, second_keys)
 
 
 @gluon.jit
 def decay(tile: TokenTile, SPAN: gl.constexpr) -> gl.tensor:
     return gl.exp2(log_decay(tile.spans, SPAN, tile.gates))
+
+
+@gluon.jit
+def since_start(tile: TokenTile, centred: gl.tensor, form: Form) -> gl.tensor:
+    if form.ONE_ANCHOR:
+        return gl.exp2(centred) * (1 / CENTRED_ONE)
+    else:
+        return decay(tile, SINCE_START)
+
+
+@gluon.jit
+def until_end(tile: TokenTile, centred: gl.tensor, over: gl.tensor, form: Form) -> gl.tensor:
+    if form.ONE_ANCHOR:
+        return gl.exp2(centred * -1.0) * (over * CENTRED_ONE)
+    else:
+        return decay(tile, UNTIL_END)
+
+
+@gluon.jit
+def centred_log_decay(tile: TokenTile) -> gl.tensor:
+    """log2 of the decay since the tile's start, centred.
+
+    With one anchor, every factor comes from two powers of this, which the compiler takes only once. Otherwise
+    it is not used.
+    """
+    return log_decay(tile.spans, SINCE_START, tile.gates, CENTRE)
 
 
 @gluon.jit
@@ -172,18 +204,31 @@ def store_since(
     targets: OperandTargets,
     form: Form,
 ) -> gl.tensor:
-    """Stores q with this decay, and returns k with it."""
+    """Stores q with this decay, and returns k with it. In shared memory, k also waits in the place of w."""
     q_factor = read_column(norms.q_factor.slice(FIRST_ROW, TILE))
     store_tile(targets.q, scaled(tile.q, since * q_factor), FIRST_ROW, form.APART)
-    return scaled(tile.k, since)
+    keys = scaled(tile.k, since)
+    if is_shared(targets.w):
+        store_tile(targets.w, keys, FIRST_ROW, form.APART)
+    return keys
 
 
 @gluon.jit
-def pairs_within(tile: TokenTile) -> tuple[gl.tensor, gl.tensor]:
-    """Computes `q_i k_j` and `k_i k_j` for the pairs within a tile.
+def pairs_within(tile: TokenTile, centred: gl.tensor, form: Form) -> tuple[gl.tensor, gl.tensor]:
+    """Computes `q_i k_j` and `k_i k_j` for the pairs within a tile."""
+    if form.ONE_ANCHOR:
+        forward, keys = gl.exp2(centred), scaled(tile.k, gl.exp2(centred * -1.0))
+        zero = filled(0.0, TILE, TILE)
+        return gram(scaled(tile.q, forward), keys, zero), gram(scaled(tile.k, forward), keys, zero)
+    else:
+        return pairs_by_halves(tile)
 
-    Two tokens meet at the first token of the later one's half, which no later token affects. A product takes
-    one half's q and k together, so that it makes nothing above the diagonal blocks.
+
+@gluon.jit
+def pairs_by_halves(tile: TokenTile) -> tuple[gl.tensor, gl.tensor]:
+    """Lets two tokens meet at the first token of the later one's half, which no later token affects.
+
+    A product takes one half's q and k together, so that it makes nothing above the diagonal blocks.
     """
     since_anchor = log_decay(tile.spans, SINCE_ANCHOR, tile.gates, CENTRE)
     forward = gl.exp2(since_anchor)

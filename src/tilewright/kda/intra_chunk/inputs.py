@@ -11,8 +11,8 @@ from tilewright.kda.common.gates import load_bias, load_log_rate
 from tilewright.kda.common.segments import claim_block
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM, GATES
 from tilewright.primitives.copy_layout import copy_layout
-from tilewright.primitives.gluon import async_load, pinned
-from tilewright.primitives.strided import Strided, element, tile_of
+from tilewright.primitives.gluon import async_load, pinned, prefetch
+from tilewright.primitives.strided import Strided, element
 from tilewright.primitives.varlen import Sequences, Span
 from tilewright.primitives.warp_matrices import WARPS
 
@@ -36,8 +36,8 @@ class Window(NamedTuple):
 
 
 class SharedInputs(NamedTuple):
-    keys: gl.shared_memory_descriptor
-    """The rows of q, and then those of k."""
+    q: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor
     g: gl.shared_memory_descriptor
 
 
@@ -51,48 +51,71 @@ class TokenParameters(NamedTuple):
 
 @gluon.jit
 def allocate_inputs(tokens: Tokens) -> SharedInputs:
-    GIVEN: gl.constexpr = tokens.gates.g.data.dtype.element_ty
-    KEPT: gl.constexpr = gl.float32 if gl.float64 == GIVEN else GIVEN
     return SharedInputs(
-        gl.allocate_shared_memory(tokens.k.data.dtype.element_ty, [2 * CHUNK, DIM], KEYS_SHARED),
-        gl.allocate_shared_memory(KEPT, [CHUNK, DIM], GATES_SHARED),
+        gl.allocate_shared_memory(tokens.k.data.dtype.element_ty, [CHUNK, DIM], KEYS_SHARED),
+        gl.allocate_shared_memory(tokens.k.data.dtype.element_ty, [CHUNK, DIM], KEYS_SHARED),
+        allocate_gates(tokens, [CHUNK, DIM]),
     )
 
 
 @gluon.jit
+def allocate_gates(tokens: Tokens, SHAPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    GIVEN: gl.constexpr = tokens.gates.g.data.dtype.element_ty
+    KEPT: gl.constexpr = gl.float32 if gl.float64 == GIVEN else GIVEN
+    return gl.allocate_shared_memory(KEPT, SHAPE, GATES_SHARED)
+
+
+@gluon.jit
 def fetch_inputs(inputs: SharedInputs, tokens: Tokens, window: Window) -> None:
-    """Rows past the sequence's end become zeros, unread."""
     key_head = window.head // tokens.group.to(gl.int32)
-    fetch(inputs.keys.slice(0, CHUNK), tokens.q, window, key_head)
-    fetch(inputs.keys.slice(CHUNK, CHUNK), tokens.k, window, key_head)
-    fetch(inputs.g, tokens.gates.g, window, window.head)
+    fetch(inputs.q, first_row(tokens.q, window, key_head), tokens.q, window.rows)
+    fetch(inputs.k, first_row(tokens.k, window, key_head), tokens.k, window.rows)
+    fetch(inputs.g, first_row(tokens.gates.g, window, window.head), tokens.gates.g, window.rows)
     async_copy.commit_group()
 
 
 @gluon.jit
 def load_parameters(tokens: Tokens, window: Window) -> TokenParameters:
-    row, channel = gl.arange(0, CHUNK, TOKENS), gl.arange(0, DIM, gl.SliceLayout(0, GATES))[None, :]
+    channel = gl.arange(0, DIM, gl.SliceLayout(0, GATES))[None, :]
     rate, bias = load_log_rate(tokens.gates, window.head), load_bias(tokens.gates, window.head, channel, DIM)
-    betas = element(tokens.betas.beta, window.batch, window.start + row, window.head, 0)
-    return TokenParameters(rate, bias, gl.load(betas, row < window.rows))
+    first = first_row(tokens.betas.beta, window, window.head)
+    return TokenParameters(rate, bias, load_betas(first, tokens.betas.beta, window.rows))
 
 
 @gluon.jit
-def fetch(buffer: gl.shared_memory_descriptor, x: Strided, window: Window, head: gl.tensor) -> None:
-    VECTORS: gl.constexpr = x.strides.vector > 1 and x.data.dtype.element_ty == buffer.dtype
+def first_row(x: Strided, window: Window, head: gl.tensor) -> gl.tensor:
+    return element(x, window.batch, window.start, head, 0)
+
+
+@gluon.jit
+def load_betas(first: gl.tensor, x: Strided, rows: gl.tensor) -> gl.tensor:
+    row = gl.arange(0, CHUNK, TOKENS)
+    return gl.load(first + row * x.strides.row, row < rows)
+
+
+@gluon.jit
+def fetch(buffer: gl.shared_memory_descriptor, first: gl.tensor, x: Strided, rows: gl.tensor) -> None:
+    """Starts to copy the chunk at `first`. Rows past the sequence's end become zeros, unread."""
+    VECTORS: gl.constexpr = x.strides.vector > 1 and first.dtype.element_ty == buffer.dtype
     row, channel = coordinates(buffer.dtype, VECTORS)
+    pitch = x.strides.row * x.strides.vector
     if VECTORS:
         # A thread's rows are constants apart, which makes each further address one addition.
-        AT_ONCE: gl.constexpr = x.strides.vector
-        own, onward = pinned(row % AT_ONCE), row // AT_ONCE * AT_ONCE
-        source = (
-            tile_of(x, window.batch, window.start, head, own, channel)
-            + onward * x.strides.row * x.strides.vector
-        )
-        async_load(buffer, source, mask=onward < window.rows - own)
+        own, onward = pinned(row % x.strides.vector), row // x.strides.vector * x.strides.vector
+        async_load(buffer, first + channel + own * pitch + onward * pitch, mask=onward < rows - own)
     else:
-        source = tile_of(x, window.batch, window.start, head, pinned(row), pinned(channel))
-        buffer.store(gl.load(source, mask=row < window.rows, other=0.0).to(buffer.dtype))
+        source = first + pinned(channel) * x.strides.channel + pinned(row) * pitch
+        buffer.store(gl.load(source, mask=row < rows, other=0.0).to(buffer.dtype))
+
+
+@gluon.jit
+def prefetch_chunk(first: gl.tensor, x: Strided, rows: gl.tensor) -> None:
+    """Prefetches a chunk of a 16-bit input to L2. It must have a row."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
+    if x.strides.vector > 1:
+        row = gl.minimum(gl.arange(0, CHUNK, gl.SliceLayout(1, layout)), rows - 1)[:, None]
+        channel = DIM // 4 * gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
+        prefetch(first + channel + row * (x.strides.row * x.strides.vector))
 
 
 @gluon.jit

@@ -9,9 +9,9 @@ from tilewright.kda.common.arguments import Tokens
 from tilewright.kda.common.gates import EPSILON, activate_betas
 from tilewright.kda.intra_chunk.inputs import TOKENS, SharedInputs
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM
+from tilewright.primitives.gluon import any_lane
 from tilewright.primitives.warp_matrices import (
     HALF,
-    MATRIX,
     TILE,
     WARPS,
     filled,
@@ -20,9 +20,12 @@ from tilewright.primitives.warp_matrices import (
     indices,
     renamed,
     sides,
+    stacked,
 )
 
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+ROUNDING = gl.constexpr(2.0**-6)
+"""How far past 1 the squared norm of a unit key can be, once it is rounded to 16 bits."""
 
 
 class Norms(NamedTuple):
@@ -32,6 +35,8 @@ class Norms(NamedTuple):
     beta: gl.shared_memory_descriptor
     loss: gl.shared_memory_descriptor
     """`-beta * k_factor`"""
+    erased: gl.shared_memory_descriptor
+    """`beta |k|^2`, the share of the state along its key that the token erases."""
     own: gl.shared_memory_descriptor
     """Each token's `q . k`.
 
@@ -40,22 +45,30 @@ class Norms(NamedTuple):
 
 
 @gluon.jit
-def allocate_norms() -> Norms:
+def allocate_norms(SHAPE: gl.constexpr) -> Norms:
+    """`SHAPE` is `[CHUNK]`, after any axis of stages."""
     return Norms(
-        gl.allocate_shared_memory(gl.float32, [CHUNK], VECTOR),
-        gl.allocate_shared_memory(gl.float32, [CHUNK], VECTOR),
-        gl.allocate_shared_memory(gl.float32, [CHUNK], VECTOR),
-        gl.allocate_shared_memory(gl.float32, [CHUNK], VECTOR),
-        gl.allocate_shared_memory(gl.float32, [CHUNK], VECTOR),
+        gl.allocate_shared_memory(gl.float32, SHAPE, VECTOR),
+        gl.allocate_shared_memory(gl.float32, SHAPE, VECTOR),
+        gl.allocate_shared_memory(gl.float32, SHAPE, VECTOR),
+        gl.allocate_shared_memory(gl.float32, SHAPE, VECTOR),
+        gl.allocate_shared_memory(gl.float32, SHAPE, VECTOR),
+        gl.allocate_shared_memory(gl.float32, SHAPE, VECTOR),
     )
 
 
 @gluon.jit
 def find_norms(
-    norms: Norms, inputs: SharedInputs, tokens: Tokens, raw_beta: gl.tensor, rows: gl.tensor
+    norms: Norms,
+    inputs: SharedInputs,
+    tokens: Tokens,
+    raw_beta: gl.tensor,
+    rows: gl.tensor,
+    CHECKED: gl.constexpr,
 ) -> None:
+    """`CHECKED` says whether `overshoots` will be asked."""
     # The norm of the rounded row, so that the key which updates the state is a unit vector.
-    both = own_rows(inputs.keys).to(gl.bfloat16)
+    both = stacked(own_rows(inputs.q), own_rows(inputs.k)).to(gl.bfloat16)
     with_q, with_k = halves(gram(both, both, filled(0.0, TILE, TILE)))
     qq, qk = sides(with_q)
     _, kk = sides(with_k)
@@ -68,16 +81,23 @@ def find_norms(
     beta = activate_betas(tokens.betas, raw_beta, gl.arange(0, CHUNK, TOKENS) < rows)
     norms.beta.store(beta)
     norms.loss.store(beta * -1.0 * k_factor)
+    if CHECKED:
+        norms.erased.store(beta if tokens.NORMALIZE else beta * diagonal(kk))
     norms.own.store(diagonal(qk))
 
 
 @gluon.jit
-def own_rows(keys: gl.shared_memory_descriptor) -> gl.tensor:
-    """Loads each warp's 8 rows of q above its 8 rows of k."""
-    wanted = gl.zeros([WARPS, TILE, DIM], keys.dtype, MATRIX)
-    flat = wanted.reshape(WARPS, 2, HALF, DIM).permute(1, 0, 2, 3).reshape(2 * CHUNK, DIM)
-    rows = keys.load(flat.type.layout).reshape(2, WARPS, HALF, DIM).permute(1, 0, 2, 3)
-    return renamed(rows.reshape(WARPS, TILE, DIM), MATRIX)
+def overshoots(norms: Norms) -> gl.tensor:
+    """Whether some token erases more than there is, or less than nothing. NaN does neither."""
+    erased = norms.erased.load(gl.BlockedLayout([1], [32], [WARPS], [0]))
+    return any_lane(gl.abs(erased - 0.5) > 0.5 + ROUNDING)
+
+
+@gluon.jit
+def own_rows(tile: gl.shared_memory_descriptor) -> gl.tensor:
+    """Loads each warp's 8 rows, as half of a matrix."""
+    half, _ = halves(filled(0.0, TILE, DIM))
+    return tile.load(half.reshape(CHUNK, DIM).type.layout).reshape(WARPS, HALF, DIM)
 
 
 @gluon.jit

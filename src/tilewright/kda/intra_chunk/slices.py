@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kda.intra_chunk import plan
-from tilewright.primitives.warp_matrices import MATRIX, RIGHT, TILE, WARPS, indices, renamed
+from tilewright.primitives.warp_matrices import HALF, MATRIX, RIGHT, TILE, WARPS, halves, indices, renamed
 
 DIM, CHUNK, SLICE = gl.constexpr(plan.DIM), gl.constexpr(plan.CHUNK), gl.constexpr(plan.DIM // WARPS.value)
 TOKEN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [1, 4], [1, 0]))
@@ -30,7 +30,7 @@ GATES = gl.constexpr(
 
 
 class OperandTargets(NamedTuple):
-    """Pointers to where each operand starts in scratch."""
+    """Where each operand goes: a pointer to its start in scratch, or a tile of shared memory."""
 
     q: gl.tensor
     k: gl.tensor
@@ -46,9 +46,11 @@ class OperandTargets(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What a scan wants of its operands."""
+    """How a chunk is prepared, and what its scan wants of the operands."""
 
     SOLVE_PARTS: gl.constexpr
+    ONE_ANCHOR: gl.constexpr
+    """Whether the gate's bound lets one anchor serve a whole tile."""
     HALFWAY: gl.constexpr
     """Whether the halfway operands are ever wanted."""
     APART: gl.constexpr
@@ -106,24 +108,49 @@ def place(row: gl.tensor, column: gl.tensor, WIDTH: gl.constexpr, APART: gl.cons
         return row // TILE * APART + row % TILE * WIDTH + column % WIDTH
 
 
+@gluon.constexpr_function
+def is_shared(target: object) -> bool:
+    return isinstance(target, gl.shared_memory_descriptor)
+
+
 @gluon.jit
 def store_tile(target: gl.tensor, x: gl.tensor, FIRST_ROW: gl.constexpr, APART: gl.constexpr) -> None:
     x = renamed(shuffled(x), SLICES)
-    warp, row, column = indices(x)
-    gl.store(target + place(FIRST_ROW + row, warp * SLICE + column, DIM, APART), x)
+    if is_shared(target):
+        target.slice(FIRST_ROW, x.shape[1]).store(x.permute(1, 0, 2).reshape(x.shape[1], DIM))
+    else:
+        warp, row, column = indices(x)
+        gl.store(target + place(FIRST_ROW + row, warp * SLICE + column, DIM, APART), x)
 
 
 @gluon.jit
 def store_first_row(target: gl.tensor, x: gl.tensor) -> None:
-    x = renamed(shuffled(x), SLICES)
+    """Stores one row of a tile whose rows are all the same."""
+    upper, _ = halves(shuffled(x))
+    x = renamed(upper, SLICES)
     warp, row, column = indices(x)
-    gl.store(target + (row * DIM + warp * SLICE + column), x, mask=row == 0)
+    if is_shared(target):  # which takes no mask, so the eight threads with the same channels store one each
+        own = gl.reduce(
+            gl.where(column % 8 == row, x.to(gl.int32, bitcast=True), 0).reshape(WARPS, HALF, 4, 8), 3, either
+        )
+        target.store(own.to(x.dtype, bitcast=True).permute(0, 2, 1).reshape(DIM))
+    else:
+        gl.store(target + (row * DIM + warp * SLICE + column), x, mask=row == 0)
 
 
 @gluon.jit
-def store_square(
-    target: gl.tensor, x: gl.tensor, row: gl.tensor, column: gl.tensor, APART: gl.constexpr
-) -> None:
-    """Elements of a matrix of tokens by tokens."""
-    wanted = (row // TILE == column // TILE) | (APART == 0)
-    gl.store(target + place(row, column, TILE, APART), x, mask=wanted)
+def either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a | b
+
+
+@gluon.jit
+def store_square(target: gl.tensor, x: gl.tensor, APART: gl.constexpr) -> None:
+    """Stores a matrix of tokens by tokens."""
+    if is_shared(target):
+        target.store(x)
+    else:
+        row = gl.arange(0, CHUNK, gl.SliceLayout(1, x.type.layout))[:, None]
+        column = gl.arange(0, CHUNK, gl.SliceLayout(0, x.type.layout))[None, :]
+        gl.store(
+            target + place(row, column, TILE, APART), x, mask=(row // TILE == column // TILE) | (APART == 0)
+        )

@@ -4,11 +4,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kda.intra_chunk.decays import Products, Triangle, allocate_triangle
-from tilewright.kda.intra_chunk.norms import Norms
-from tilewright.kda.intra_chunk.slices import SLICE, SLICES, Form, OperandTargets, store_square, store_tile
+from tilewright.kda.intra_chunk.norms import Norms, overshoots
+from tilewright.kda.intra_chunk.slices import (
+    CHUNK,
+    SLICE,
+    SLICES,
+    Form,
+    OperandTargets,
+    is_shared,
+    store_square,
+    store_tile,
+)
 from tilewright.kda.intra_chunk.spans import SQUARE
 from tilewright.primitives.warp_matrices import (
-    HALF,
     MATRIX,
     RIGHT,
     TILE,
@@ -43,11 +51,11 @@ def sum_products(
     products: Products, norms: Norms, lower: Triangle, targets: OperandTargets, form: Form
 ) -> None:
     """Stores qk, and leaves in `lower` what each write takes from the earlier ones."""
-    sum_quadrant(products.qk.first, products.kk.first, lower.first, 0, 0, norms, targets, form)
-    sum_quadrant(products.qk.corner, products.kk.corner, lower.corner, TILE, 0, norms, targets, form)
-    sum_quadrant(products.qk.second, products.kk.second, lower.second, TILE, TILE, norms, targets, form)
-    i, j = tokens_of(0, TILE)
-    store_square(targets.qk, gl.zeros([TILE, TILE], gl.bfloat16, SUMS), i, j, form.APART)
+    first = sum_quadrant(products.qk.first, products.kk.first, lower.first, 0, 0, norms)
+    corner = sum_quadrant(products.qk.corner, products.kk.corner, lower.corner, TILE, 0, norms)
+    second = sum_quadrant(products.qk.second, products.kk.second, lower.second, TILE, TILE, norms)
+    qk = gl.join(gl.join(first, gl.zeros_like(first)), gl.join(corner, second))
+    store_square(targets.qk, qk.permute(3, 0, 2, 1).reshape(CHUNK, CHUNK), form.APART)
 
 
 @gluon.jit
@@ -58,19 +66,17 @@ def sum_quadrant(
     ROW: gl.constexpr,
     COLUMN: gl.constexpr,
     norms: Norms,
-    targets: OperandTargets,
-    form: Form,
-) -> None:
+) -> gl.tensor:
     i, j = tokens_of(ROW, COLUMN)
     qk, kk = gl.sum(qk_parts.load(SUMMANDS), 0), gl.sum(kk_parts.load(SUMMANDS), 0)
     qk = gl.where(j < i, qk, gl.where(j == i, of_rows(norms.own, ROW), 0.0)) * of_rows(norms.q_factor, ROW)
-    store_square(targets.qk, qk.to(gl.bfloat16), i, j, form.APART)
     k_factor_j = norms.k_factor.slice(COLUMN, TILE).load(gl.SliceLayout(0, SUMS))[None, :]
     kk = kk * of_rows(norms.loss, ROW) * k_factor_j
     kk = gl.where(j < i, kk, 0.0)
     lower.index(0).store(kk.to(gl.float16))
-    if form.SOLVE_PARTS == 2:
+    if lower.shape[0] == 2:
         lower.index(1).store(rounding_error(kk, gl.float16))
+    return qk.to(gl.bfloat16)
 
 
 @gluon.jit
@@ -85,49 +91,83 @@ def of_rows(vector: gl.shared_memory_descriptor, ROW: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def solve_writes(lower: Triangle, norms: Norms, keys: gl.tensor, targets: OperandTargets, form: Form) -> None:
-    """Stores solve and w. Every warp inverts for itself, so that none waits for another."""
-    first, second = invert_tile(lower.first), invert_tile(lower.second)
+def solve_writes(
+    lower: Triangle, norms: Norms, keys: gl.tensor, targets: OperandTargets, form: Form
+) -> gl.tensor:
+    """Stores solve and w. Returns whether the chunk needed two parts, which few do that may."""
+    if form.SOLVE_PARTS == 1:
+        precise = gl.to_tensor(False)
+        store_solve_and_w(lower, norms, keys, targets, form, 1)
+    else:
+        precise = overshoots(norms)
+        if precise:
+            store_solve_and_w(lower, norms, keys, targets, form, 2)
+        else:
+            store_solve_and_w(lower, norms, keys, targets, form, 1)
+    return precise
+
+
+@gluon.jit
+def store_solve_and_w(
+    lower: Triangle, norms: Norms, keys: gl.tensor, targets: OperandTargets, form: Form, PARTS: gl.constexpr
+) -> None:
+    upper, below = store_solve(lower, norms, targets, form, PARTS)
+    first_keys, _ = halves(keys)
+    w = recall(upper * read_row(norms.loss.slice(0, TILE)), renamed(first_keys, MATRIX), PARTS)
+    store_tile(targets.w, rounded(w, lower.first, norms.k_factor.slice(0, TILE), PARTS), 0, form.APART)
+    w = recall(below * read_row(norms.loss), keys, PARTS)
+    store_tile(targets.w, rounded(w, lower.second, norms.k_factor.slice(TILE, TILE), PARTS), TILE, form.APART)
+
+
+@gluon.jit
+def store_solve(
+    lower: Triangle, norms: Norms, targets: OperandTargets, form: Form, PARTS: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Stores solve, and returns each tile's rows of it without beta.
+
+    Every warp inverts for itself, so that none waits for another.
+    """
+    first, second = invert_tile(lower.first, PARTS), invert_tile(lower.second, PARTS)
     zero = filled(0.0, TILE, TILE)
-    corner = sandwich(second, lower.corner, 0, first, zero)
+    corner = sandwich(second, lower.corner, PARTS, 0, first, zero)
     upper = first * read_column(norms.k_factor.slice(0, TILE))
     below = beside(corner, second) * read_column(norms.k_factor.slice(TILE, TILE))
 
     solve = renamed(own_rows(beside(upper, zero), below), EIGHT_ROWS)
     solve *= norms.beta.load(gl.SliceLayout(0, gl.SliceLayout(1, EIGHT_ROWS)))[None, None, :]
     store_own_rows(targets.solve, solve.to(gl.bfloat16), form.APART)
-    if form.SOLVE_PARTS == 2:
+    if PARTS == 2:
         store_own_rows(targets.solve_rest, rounding_error(solve, gl.bfloat16), form.APART)
-
-    first_keys, _ = halves(keys)
-    w = recall(upper * read_row(norms.loss.slice(0, TILE)), renamed(first_keys, MATRIX), form)
-    store_tile(targets.w, rounded(w, lower.first, norms.k_factor.slice(0, TILE), form), 0, form.APART)
-    w = recall(below * read_row(norms.loss), keys, form)
-    store_tile(targets.w, rounded(w, lower.second, norms.k_factor.slice(TILE, TILE), form), TILE, form.APART)
+    elif form.SOLVE_PARTS == 2:
+        store_own_rows(targets.solve_rest, gl.zeros(solve.shape, gl.bfloat16, SLICES), form.APART)
+    return upper, below
 
 
 @gluon.jit
-def recall(weights: gl.tensor, keys: gl.tensor, form: Form) -> gl.tensor:
+def recall(weights: gl.tensor, keys: gl.tensor, PARTS: gl.constexpr) -> gl.tensor:
     """A tile of w, which feeds the state back into itself.
 
     With a repeated key and beta near 2 its terms cancel, and weights in a single bf16 part leave enough
     error to make the recurrence diverge.
     """
     w, keys = filled(0.0, TILE, SLICE), as_right(keys)
-    if form.SOLVE_PARTS == 2:
+    if PARTS == 2:
         w = dot(rounding_error(weights, gl.bfloat16), keys, w)
     return dot(weights.to(gl.bfloat16), keys, w)
 
 
 @gluon.jit
 def rounded(
-    w: gl.tensor, lower: gl.shared_memory_descriptor, k_factor: gl.shared_memory_descriptor, form: Form
+    w: gl.tensor,
+    lower: gl.shared_memory_descriptor,
+    k_factor: gl.shared_memory_descriptor,
+    PARTS: gl.constexpr,
 ) -> gl.tensor:
     """Rounds w to bf16. Rows with one key write to one place, so the tile's last row takes back their errors.
 
     With beta near 2, `-lower / 2` says how alike two keys are.
     """
-    if form.SOLVE_PARTS == 2:
+    if PARTS == 2:
         alike = read_shared(lower.index(0), MATRIX).to(gl.float32) * (read_column(k_factor) * -0.5)
         _, i, _ = indices(alike)
         shares = gl.where(i == TILE - 1, alike * (1 / read_row(k_factor)), 0.0)
@@ -136,27 +176,31 @@ def rounded(
 
 
 @gluon.jit
-def invert_tile(tile: gl.shared_memory_descriptor) -> gl.tensor:
+def invert_tile(tile: gl.shared_memory_descriptor, PARTS: gl.constexpr) -> gl.tensor:
     """`(I - tile)^-1` for a strictly lower triangle, by doubling the inverted diagonal blocks.
 
     Every intermediate is itself a bounded inverse. The powers in a Neumann series are not.
     """
     lower = read_shared(tile.index(0), MATRIX).to(gl.float32)
-    if tile.shape[0] == 2:
+    if PARTS == 2:
         lower += read_shared(tile.index(1), MATRIX).to(gl.float32)
     _, i, j = indices(lower)
     inverse = gl.where(i == j, 1.0, gl.where(i // 2 == j // 2, lower, 0.0))
     for level in gl.static_range(1, 4):
-        inverse = sandwich(inverse, tile, level, inverse, inverse)
+        inverse = sandwich(inverse, tile, PARTS, level, inverse, inverse)
     return inverse
 
 
 @gluon.jit
 def sandwich(
-    a: gl.tensor, parts: gl.shared_memory_descriptor, LEVEL: gl.constexpr, c: gl.tensor, acc: gl.tensor
+    a: gl.tensor,
+    parts: gl.shared_memory_descriptor,
+    PARTS: gl.constexpr,
+    LEVEL: gl.constexpr,
+    c: gl.tensor,
+    acc: gl.tensor,
 ) -> gl.tensor:
     """`a @ b @ c + acc`, in float16. b is the corners that join blocks of `2^LEVEL` tokens, or for 0 all."""
-    PARTS: gl.constexpr = parts.shape[0]
     ab = filled(0.0, TILE, TILE)
     for n in gl.static_range(PARTS):
         b = read_shared(parts.index(n), RIGHT)
@@ -178,9 +222,9 @@ def own_rows(upper: gl.tensor, lower: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def store_own_rows(target: gl.tensor, rows: gl.tensor, APART: gl.constexpr) -> None:
-    rows = gl.convert_layout(rows, SLICES)
-    warp, row, column = indices(rows)
-    store_square(target, rows, warp * HALF + row, column, APART)
+    if not is_shared(target):
+        rows = gl.convert_layout(rows, SLICES)
+    store_square(target, rows.reshape(CHUNK, CHUNK), APART)
 
 
 @gluon.jit

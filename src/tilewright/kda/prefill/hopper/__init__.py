@@ -1,1 +1,1 @@
-"""The `hopper` backend: Gluon kernels with TMA and wgmma."""
+"""The `hopper` backend. docs/kda-kernel.md explains its two schedules, `on_chip` and `streamed`."""

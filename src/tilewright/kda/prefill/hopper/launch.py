@@ -1,67 +1,82 @@
-"""The `hopper` backend's launches. In each workspace pass, the scan runs while preparation does."""
+"""The `hopper` backend's launches. Each workspace pass is scheduled, and then both schedules run in turn."""
 
 import torch
 
 from tilewright.kda.common.arguments import KdaCall, schedule
-from tilewright.kda.intra_chunk.plan import CHUNK, DIM, REGISTERS
+from tilewright.kda.intra_chunk.plan import CHUNK, DIM, REGISTERS, one_anchor_serves
 from tilewright.kda.intra_chunk.slices import Form
-from tilewright.kda.prefill.hopper.compose import STATE_ROWS, kda_compose
-from tilewright.kda.prefill.hopper.operands import IMAGE, IMAGE_ROW, WIDTH, Scratch
-from tilewright.kda.prefill.hopper.plan import STAGE_BYTES, SYNC_WORDS, KdaHopperPlan, chunk_bytes, row_pitch
-from tilewright.kda.prefill.hopper.prepare import kda_prepare
-from tilewright.kda.prefill.hopper.scan import kda_scan
-from tilewright.kda.prefill.hopper.schedule import Phase
-from tilewright.kda.prefill.hopper.work_table import Workers, kda_schedule
+from tilewright.kda.prefill.hopper.costs import PREPARERS
+from tilewright.kda.prefill.hopper.on_chip.kernel import kda_on_chip
+from tilewright.kda.prefill.hopper.operands import WIDTH
+from tilewright.kda.prefill.hopper.plan import STAGE_BYTES, KdaHopperPlan, TableLayout, chunk_bytes, row_pitch
+from tilewright.kda.prefill.hopper.schedule import SIZE, kda_schedule
+from tilewright.kda.prefill.hopper.streamed.compose import STATE_ROWS, kda_compose
+from tilewright.kda.prefill.hopper.streamed.prepare import kda_prepare
+from tilewright.kda.prefill.hopper.streamed.scan import kda_scan
+from tilewright.kda.prefill.hopper.streamed.scratch import IMAGE, IMAGE_ROW, Scratch
+from tilewright.kda.prefill.hopper.work_table import Tables
 from tilewright.kda.problem import KdaProblem
 from tilewright.primitives.gluon import tensor_map
+from tilewright.primitives.strided import Strided, strides_of
 from tilewright.primitives.warp_matrices import WARPS
 from tilewright.runtime.kernel import Kernel, Launch, TensorMap, constants
-from tilewright.runtime.tensors import cdiv
+from tilewright.runtime.tensors import contiguous_spec
 
-ENTRIES = 128
-"""The entries that one program of `kda_schedule` writes."""
-
-SCHEDULE = Kernel(kda_schedule, num_warps=4)
+SCHEDULE = Kernel(kda_schedule, num_warps=8)
+ON_CHIP = Kernel(kda_on_chip, num_warps=4, maxnreg=128, pdl=True)
 PREPARE = Kernel(kda_prepare, num_warps=WARPS.value, maxnreg=REGISTERS, pdl=True)
 SCAN = Kernel(kda_scan, num_warps=4, maxnreg=168, pdl=True)
-COMPOSE = Kernel(kda_compose, num_warps=8, num_stages=3)
+COMPOSE = Kernel(kda_compose, num_warps=8, num_stages=3, pdl=True)
 
 
 def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
-    call = KdaCall.describe(problem)
+    """A kernel that the bounds rule out gets no programs. It is still compiled, so that no length compiles."""
+    call, bounds = KdaCall.describe(problem), plan.bounds
     pitch, loaded = chunk_bytes(plan.solve_parts, plan.halfway), chunk_bytes(plan.solve_parts, False)
-    form = Form(**constants(SOLVE_PARTS=plan.solve_parts, HALFWAY=plan.halfway, APART=0))
+    form = Form(
+        **constants(
+            SOLVE_PARTS=plan.solve_parts, ONE_ANCHOR=one_anchor_serves(problem), HALFWAY=plan.halfway, APART=0
+        )
+    )
     scratch = Scratch(call.scratch(torch.int8), form, **constants(CHUNK_BYTES=pitch, LOADED_BYTES=loaded))
     out, handed = call.outputs.out, call.scratch(torch.float32, plan.states_offset)
     tokens, sequences, states = call.tokens(), call.sequences(), call.states(call.carry(plan.workspace))
+    on_chip, streamed = _tables(call, plan.on_chip), _tables(call, plan.streamed)
     scanned = (_operand_map(call, plan, pitch, loaded), *_token_maps(call), scratch, out, states, handed)
+    copied = Strided(out, strides_of(contiguous_spec(problem.out_shape, problem.out_dtype, problem.device)))
+    v = copied if plan.copies_values else call.strided("v")
 
+    units = bounds.multiprocessors * bounds.streamed
+    parts = (
+        min(max(units // 4, bounds.workers.least), bounds.workers.most) * bounds.split.most * bounds.streamed
+    )
     launches = []
-    for (pass_, _, _), x in zip(schedule(problem, plan.workspace), plan.schedules, strict=True):
-        workers = Workers(
-            total=x.workers,
-            steps=x.steps,
-            entries=x.entries,
-            ring=x.ring,
-            halves=x.halves,
-            heads=problem.value_heads,
-            tokens=problem.tokens,
-            work_table=call.scratch(torch.int32, plan.work_table_offset),
-            sync_flags=call.scratch(torch.int32, plan.sync_flags_offset),
-        )
-        words, phase = SYNC_WORDS + x.entries, Phase.OPEN if x.split else Phase.WHOLE
+    for pass_, _, _ in schedule(problem, plan.workspace):
+        programs = (on_chip.words + streamed.words) // SIZE.value
         launches += [
-            SCHEDULE(cdiv(words, ENTRIES), sequences, states, pass_, workers, words, SIZE=ENTRIES, PDL=True),
-            PREPARE(x.preparers, scratch, tokens, sequences, workers, out, x.vacated, x.most_leavers),
-            SCAN(x.scanners * (1 + x.split), *scanned, pass_, workers, phase.value),
-            # With no programs it is compiled and not run, so that a length that splits compiles nothing.
-            COMPOSE(
-                x.split * (x.workers - 1) * (DIM // STATE_ROWS.value), handed, workers.sync_flags, x.workers
+            SCHEDULE(programs, sequences, states, pass_, bounds, on_chip, streamed, out, PDL=True),
+            ON_CHIP(
+                bounds.multiprocessors * bounds.on_chip, tokens, v, out, states, handed, pass_, on_chip, form
             ),
+            PREPARE(PREPARERS * units, scratch, tokens, streamed),
+            SCAN(max(units, 4 * parts), *scanned, pass_, streamed, 0),
+            COMPOSE(parts * (DIM // STATE_ROWS.value), handed, streamed, PDL=True),
         ]
-        if x.split:
-            launches.append(SCAN(x.scanners, *scanned, pass_, workers, Phase.CLOSE.value))
+        if parts:
+            launches.append(SCAN(2 * parts, *scanned, pass_, streamed, 1))
     return launches
+
+
+def _tables(call: KdaCall, layout: TableLayout) -> Tables:
+    return Tables(
+        heads=call.problem.value_heads,
+        tokens=call.problem.tokens,
+        capacity=layout.capacity,
+        words=layout.words,
+        work_table=call.scratch(torch.int32, layout.work_table),
+        sync_flags=call.scratch(torch.int32, layout.sync_flags),
+        marks=call.scratch(torch.int32, layout.marks),
+    )
 
 
 def _operand_map(call: KdaCall, plan: KdaHopperPlan, pitch_bytes: int, loaded_bytes: int) -> TensorMap:

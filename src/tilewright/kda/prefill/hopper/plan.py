@@ -1,10 +1,11 @@
 """Which calls the `hopper` backend takes, and how it runs them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilewright.kda.common.workspace import Workspace, plan_workspace
 from tilewright.kda.intra_chunk.plan import CHUNK, DIM, why_not_tuned
-from tilewright.kda.prefill.hopper.schedule import MAX_WORKERS, WorkerSchedule, choose_schedule
+from tilewright.kda.prefill.hopper.costs import MAX_WORKERS, STATE_STEPS, Bounds, bound_choices
 from tilewright.kda.problem import KdaProblem
 from tilewright.runtime.device import PROVEN, Device
 from tilewright.runtime.dispatch import Backend
@@ -12,15 +13,28 @@ from tilewright.runtime.tensors import SCRATCH_ALIGNMENT, TensorSpec, round_up
 
 WIDE_BYTES, SQUARE_BYTES, DECAY_BYTES = 2 * CHUNK * DIM, 2 * CHUNK * CHUNK, 4 * DIM
 STAGE_BYTES = 32 << 10
-"""The shared memory for the operands of one chunk."""
+"""The shared memory for the operands of one streamed chunk."""
 HALFWAY_BYTES = WIDE_BYTES // 2 + DECAY_BYTES
 STATE_BYTES = 4 * DIM * DIM
 ENTRY_WORDS = 16
 """The int32 words in one entry of the work table."""
 LINE_WORDS = 32
 """The words in a cache line. A flag that many CTAs watch gets its own, or it can stall half the chip."""
-SYNC_WORDS = (4 + LINE_WORDS) * MAX_WORKERS
+SYNC_WORDS = (5 + LINE_WORDS) * MAX_WORKERS
 """The words of the sync flags, not counting the one for each entry of the work table."""
+TABLE_BUDGET = 20 << 20
+"""The most that both schedules' tables take, for a budget's worth of chunks."""
+
+
+class TableLayout(NamedTuple):
+    """The sizes of one schedule's `Tables`, and their byte offsets in scratch."""
+
+    capacity: int
+    words: int
+    sync_flags: int
+    work_table: int
+    marks: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -32,29 +46,15 @@ class KdaHopperPlan:
     copies_values: bool
     """Whether v is first copied into the output, because TMA cannot read it where it is."""
     workspace: Workspace
-    schedules: tuple[WorkerSchedule, ...]
-    """The schedule of each workspace pass."""
-
-    @property
-    def states_offset(self) -> int:
-        """Where the workers' states and maps start.
-
-        They follow the workspace, and the two tables follow them.
-        """
-        return round_up(self.workspace.scratch_bytes, SCRATCH_ALIGNMENT)
-
-    @property
-    def work_table_offset(self) -> int:
-        return self.states_offset + 2 * STATE_BYTES * max(x.workers for x in self.schedules)
-
-    @property
-    def sync_flags_offset(self) -> int:
-        entries = max(x.entries for x in self.schedules)
-        return self.work_table_offset + round_up(4 * ENTRY_WORDS * entries, SCRATCH_ALIGNMENT)
+    bounds: Bounds
+    states_offset: int
+    """Where the workers' states and maps start. They follow the workspace, and the tables follow them."""
+    on_chip: TableLayout
+    streamed: TableLayout
 
     @property
     def scratch_bytes(self) -> int:
-        return self.sync_flags_offset + 4 * (SYNC_WORDS + max(x.entries for x in self.schedules))
+        return self.streamed.end
 
 
 def decline(problem: KdaProblem, device: Device) -> str | None:
@@ -64,19 +64,45 @@ def decline(problem: KdaProblem, device: Device) -> str | None:
 def plan(problem: KdaProblem, device: Device) -> KdaHopperPlan:
     units, parts = min(max(device.multiprocessors, 2), MAX_WORKERS), 1 + problem.may_overshoot
     halfway = problem.specs.snapshot_states is not None or problem.history_spacing % CHUNK != 0
-    size = chunk_bytes(parts, halfway)
-    # A budget's worth of chunks needs under 3 MiB for the work table and the sync flags.
-    workspace = plan_workspace(problem, CHUNK, size, reserved=2 * units * STATE_BYTES + (3 << 20))
-    widths = (end - first for first, end in workspace.ranges())
-    schedules = tuple(choose_schedule(problem, width, workspace.chunks, units) for width in widths)
-    copies = row_pitch(problem.specs.v) is None
+    states_bytes = 2 * units * STATE_BYTES
+    workspace = plan_workspace(problem, CHUNK, chunk_bytes(parts, halfway), states_bytes + TABLE_BUDGET)
+    bounds = bound_choices(problem, workspace.width, units)
+    if not bounds.streamed:
+        workspace = replace(
+            workspace, operand_bytes=0, scratch_bytes=workspace.scratch_bytes - workspace.operand_bytes
+        )
+    states_offset, sequences = (
+        round_up(workspace.scratch_bytes, SCRATCH_ALIGNMENT),
+        min(problem.sequences, workspace.width),
+    )
+    steps = workspace.width + STATE_STEPS * sequences
+    on_chip = _lay_out(problem.value_heads, sequences, steps * bounds.on_chip, states_offset + states_bytes)
     return KdaHopperPlan(
-        solve_parts=parts, halfway=halfway, copies_values=copies, workspace=workspace, schedules=schedules
+        solve_parts=parts,
+        halfway=halfway,
+        copies_values=row_pitch(problem.specs.v) is None,
+        workspace=workspace,
+        bounds=bounds,
+        states_offset=states_offset,
+        on_chip=on_chip,
+        streamed=_lay_out(problem.value_heads, sequences, workspace.width * bounds.streamed, on_chip.end),
+    )
+
+
+def _lay_out(heads: int, sequences: int, capacity: int, start: int) -> TableLayout:
+    """Equal shares overrun the line by less than a step for each worker, or by less than one sequence."""
+    entries = capacity and heads * capacity + max(MAX_WORKERS, capacity)
+    words = capacity and round_up(SYNC_WORDS + entries, MAX_WORKERS)
+    work_table = start + 4 * (words + LINE_WORDS)
+    marks = work_table + 4 * ENTRY_WORDS * entries
+    end = round_up(marks + 4 * (sequences + 1), SCRATCH_ALIGNMENT)
+    return TableLayout(
+        capacity=capacity, words=words, sync_flags=start, work_table=work_table, marks=marks, end=end
     )
 
 
 def chunk_bytes(solve_parts: int, halfway: bool) -> int:
-    """The size of a chunk's operands in scratch. `operands.py` has their layout."""
+    """The size of a chunk's operands in scratch. `streamed/scratch.py` has their layout."""
     return 3 * WIDE_BYTES + DECAY_BYTES + (1 + solve_parts) * SQUARE_BYTES + halfway * HALFWAY_BYTES
 
 

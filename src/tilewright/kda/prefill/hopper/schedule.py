@@ -1,118 +1,267 @@
-"""Shares a workspace pass out over the multiprocessors. The host knows the shapes, but no length."""
+"""Chooses the schedules of a workspace pass from the real lengths, on the device, and fills their tables."""
 
-import enum
-import math
 from typing import NamedTuple
 
-from tilewright.kda.problem import KdaProblem
-from tilewright.runtime.tensors import cdiv
+import triton
+import triton.language as tl
 
-MAX_WORKERS = 256
-PREPARERS = 3
-"""CTAs of preparation on a multiprocessor."""
-RING_SLACK, LONGEST_RING = 6, 32
+from tilewright.kda.common.segments import WorkspacePass, segment_of
+from tilewright.kda.common.states import States
+from tilewright.kda.intra_chunk import plan as tuned
+from tilewright.kda.prefill.hopper import costs
+from tilewright.kda.prefill.hopper.costs import Bounds, Range
+from tilewright.kda.prefill.hopper.work_table import Line, Tables, Workers, fill_entries, store_workers
+from tilewright.primitives.pdl import pdl_launch_dependents
+from tilewright.primitives.varlen import Sequences, boundary, sequence_at
 
-# Measured on an H100.
-PREPARE_US, STATE_US = 2.15, 4.0
-"""A multiprocessor's time to prepare a chunk, and to load and store a state."""
-STEP_US = {1: 0.475, 2: 0.73}
-"""The time to scan a chunk, by the number of halves that a CTA has."""
-CHIP_US = {1: 0.031, 2: 0.0265}
-"""The least that the whole chip takes for a chunk. Two CTAs that share a head both read its operands."""
-SCAN_MARGIN = 1.3
-"""Workers need time in hand, to catch up after a late chunk."""
-START_US, SPLIT_START_US, SPLIT_US = 16.0, 42.0, 0.06
-"""The whole chip's time: what no work shortens, and what a chunk adds when sequences are split."""
-
-
-class Phase(enum.IntEnum):
-    """What a scanning CTA does with a sequence that began in the worker before its own."""
-
-    WHOLE = 0
-    """Waits for its state."""
-    OPEN = 1
-    """Scans it from zero, for the offset of the worker's affine map."""
-    MAP = 2
-    """Scans it from the identity and without values, for the map's matrix. It scans nothing else."""
-    CLOSE = 3
-    """Scans it from the state that the composed maps give. It scans nothing else."""
+CHUNK, DIM = tl.constexpr(tuned.CHUNK), tl.constexpr(tuned.DIM)
+SIZE = tl.constexpr(costs.MAX_WORKERS)
+"""The entries that a program writes, and the sequences or the choices that it looks at together."""
+CUTOFFS = tl.constexpr(16)
+ON_CHIP_START_US, ON_CHIP_STEP_US = tl.constexpr(costs.ON_CHIP_START_US), tl.constexpr(costs.ON_CHIP_STEP_US)
+PREPARE_US, STATE_US = tl.constexpr(costs.PREPARE_US), tl.constexpr(costs.STATE_US)
+HALF_STEP_US, STEP_US = tl.constexpr(costs.HALF_STEP_US), tl.constexpr(costs.STEP_US)
+HALF_CHIP_US, CHIP_US = tl.constexpr(costs.HALF_CHIP_US), tl.constexpr(costs.CHIP_US)
+START_US, SCAN_MARGIN = tl.constexpr(costs.START_US), tl.constexpr(costs.SCAN_MARGIN)
+SPLIT_START_US, SPLIT_US = tl.constexpr(costs.SPLIT_START_US), tl.constexpr(costs.SPLIT_US)
+STATE_STEPS, PREPARERS = tl.constexpr(costs.STATE_STEPS), tl.constexpr(costs.PREPARERS)
+RING_SLACK, ANY_LENGTH = tl.constexpr(costs.RING_SLACK), tl.constexpr(costs.ANY_LENGTH)
+NEVER = tl.constexpr(1e30)
 
 
-class WorkerSchedule(NamedTuple):
-    """The schedule of one workspace pass. `work_table.py` explains workers and steps."""
+class Load(NamedTuple):
+    """Some segments of a pass, over all heads."""
 
-    workers: int
-    steps: int
-    halves: int
-    """The halves of the value channels in one scanning CTA.
+    segments: tl.tensor
+    chunks: tl.tensor
+    longest: tl.tensor
 
-    One half takes twice the CTAs, and steps faster.
+
+@triton.jit
+def kda_schedule(
+    sequences: Sequences,
+    states: States,
+    pass_: WorkspacePass,
+    bounds: Bounds,
+    on_chip: Tables,
+    streamed: Tables,
+    out: tl.tensor,
+    PDL: tl.constexpr,
+) -> None:
+    """Fills both schedules' tables, clears their sync flags, and zeroes the output that no scan will write.
+
+    The first programs serve the on-chip schedule and the rest the streamed one, `SIZE` entries each. Every
+    program makes the same choices for itself, so that none waits for another.
     """
-    split: bool
-    """Whether workers scan the parts of one sequence at the same time. Nothing else here changes any bit."""
-    multiprocessors: int
+    pdl_launch_dependents(PDL)
+    first = tl.cast(0, tl.int64)
+    if pass_.first > 0:
+        first = sequence_at(sequences, pass_.first, CHUNK)
+    count = tl.minimum(sequences.total - first, pass_.end - pass_.first).to(tl.int32)
+    heads, cutoff = on_chip.heads.to(tl.int32), bounds.cutoff.least.to(tl.int32)
+    if bounds.cutoff.least < bounds.cutoff.most:
+        cutoff = choose_cutoff(sequences, pass_, first, count, heads, bounds)
 
-    @property
-    def entries(self) -> int:
-        return self.workers * self.steps
-
-    @property
-    def scanners(self) -> int:
-        return self.workers * 2 // self.halves
-
-    @property
-    def preparers(self) -> int:
-        return PREPARERS * self.multiprocessors
-
-    @property
-    def vacated(self) -> int:
-        """Multiprocessors that preparation leaves to the scan. A split scan follows it instead."""
-        return 0 if self.split else self.scanners
-
-    @property
-    def most_leavers(self) -> int:
-        """Beside other kernels, every CTA of preparation could start where it should leave."""
-        return (self.preparers + PREPARERS * self.vacated) // 2
-
-    @property
-    def ring(self) -> int:
-        """Steps that preparation may be ahead of a worker. With more the operands would not stay in L2."""
-        under_way = PREPARERS * max(self.multiprocessors - self.vacated, 0) // self.workers
-        return min(under_way + RING_SLACK, LONGEST_RING)
+    index = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    is_on_chip, tables = tl.program_id(0) * SIZE < on_chip.words, on_chip
+    if not is_on_chip:
+        tables, index = streamed, index - on_chip.words.to(tl.int32)
+    tl.store(tables.sync_flags + index, 0)
+    width, load, absent = mark_line(sequences, pass_, first, count, tables, cutoff, is_on_chip)
+    if is_on_chip:
+        workers = on_chip_workers(tables, width, load, bounds)
+    else:
+        workers = streamed_workers(tables, width, load, bounds)
+    store_workers(workers, index)
+    tl.debug_barrier()  # the marks pass between threads
+    if tl.min(index) < workers.entries:
+        fill_entries(sequences, states, pass_, Line(tables.marks, first, count, width), workers, index)
+    clear_unwritten(sequences, pass_, absent, out, heads * DIM)
 
 
-def choose_schedule(problem: KdaProblem, width: int, total: int, multiprocessors: int) -> WorkerSchedule:
-    """The quickest schedule by estimate, for a pass that has `width` of the call's `total` chunk indices."""
-    share, heads = width / total, problem.value_heads
-    chunks = heads * width
-    sequences = math.ceil(problem.sequences * share)
-    segments, longest = heads * sequences, width / sequences
-    if problem.packed:  # what the longest segment is expected to be, if the cuts are random
-        longest *= math.log(sequences) + 0.5 + 0.5 / sequences
+@triton.jit
+def chunks_of(sequences: Sequences, pass_: WorkspacePass, n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The chunks that each sequence has in the pass, and whether it has rows there that are padding.
 
-    def overlapped_us(option: tuple[int, int]) -> tuple[float, float]:
-        """Estimates a schedule's time. Where `CHIP_US` sets it, a second estimate breaks the tie."""
-        workers, halves = option
-        preparing = chunks * PREPARE_US / (multiprocessors - workers * 2 // halves)
-        scanning = (chunks * STEP_US[halves] + segments * STATE_US) / workers
-        slowest = max(preparing, scanning, longest * STEP_US[halves], chunks * CHIP_US[halves])
-        return START_US + slowest, max(preparing, SCAN_MARGIN * scanning)
-
-    most = {halves: min(segments, (multiprocessors - 1) * halves // 2) for halves in (2, 1)}
-    options = [(n, halves) for halves in most for n in range(1, most[halves] + 1)]
-    workers, halves = min(options, key=overlapped_us)
-    whole_us, parts = overlapped_us((workers, halves))[0], cdiv(multiprocessors, 4)
-    chunk_us = max(SPLIT_US, PREPARE_US / multiprocessors + 2 * STEP_US[1] / parts)
-    split_us = SPLIT_START_US + chunks * chunk_us + segments * STATE_US / parts
-    # Where a repeated key can flip the state's sign, a map's rounding errors add up instead of fading.
-    split = split_us < whole_us and not (problem.batch_invariant or problem.may_overshoot)
-    if split:
-        workers, halves = parts, 1
-    workers, steps = share_out(chunks, workers)
-    return WorkerSchedule(workers, steps, halves, split, multiprocessors)
+    An empty sequence counts one chunk, since it has a state to pass through.
+    """
+    segment = segment_of(sequences, pass_, n, CHUNK)
+    rows = (segment.span.end - segment.span.start).to(tl.int32)
+    padded = ~segment.present & (rows > 0) & (n < sequences.total)
+    return tl.where(segment.present, tl.maximum(tl.cdiv(rows, CHUNK), 1), 0), padded
 
 
-def share_out(chunks: int, most: int) -> tuple[int, int]:
-    """The workers, of which none is empty, and the steps in each."""
-    steps = cdiv(chunks, most)
-    return cdiv(chunks, steps), steps
+@triton.jit
+def choose_cutoff(
+    sequences: Sequences,
+    pass_: WorkspacePass,
+    first: tl.tensor,
+    count: tl.tensor,
+    heads: tl.tensor,
+    bounds: Bounds,
+) -> tl.tensor:
+    """The cutoff with which the two schedules, one after the other, end soonest. It tries powers of two."""
+    choice = tl.arange(0, CUTOFFS)
+    cutoffs = tl.where(choice == CUTOFFS - 1, ANY_LENGTH, (1 << choice) >> 1)
+    AT_ONCE: tl.constexpr = 64
+    segments = tl.zeros([AT_ONCE, CUTOFFS], tl.float32)
+    chunks, longest = segments, segments
+    for start in range(0, count, AT_ONCE):
+        own, _ = chunks_of(sequences, pass_, first + start + tl.arange(0, AT_ONCE)[:, None])
+        short = tl.where(own <= cutoffs[None, :], own, 0).to(tl.float32)
+        segments, chunks, longest = segments + (short > 0), chunks + short, tl.maximum(longest, short)
+    short = Load(heads * tl.sum(segments, 0), heads * tl.sum(chunks, 0), tl.max(longest, 0))
+    long = Load(
+        tl.max(short.segments) - short.segments, tl.max(short.chunks) - short.chunks, tl.max(short.longest)
+    )
+
+    units = bounds.multiprocessors.to(tl.float32)
+    steps = tl.maximum((short.chunks + STATE_STEPS * short.segments) / units, short.longest + STATE_STEPS)
+    whole = long.chunks * CHIP_US + 3 * long.segments * STATE_US / units  # a third of the chip scans
+    streamed = START_US + tl.maximum(long.longest * HALF_STEP_US, whole)
+    streamed = tl.minimum(streamed, tl.where(bounds.split.most > 0, split_us(long, units), NEVER))
+    # Streamed shares have equal steps, so one that is full of short sequences is late by all their states.
+    uneven = 1 - long.chunks / tl.maximum(long.segments * long.longest, 1)
+    streamed += uneven * tl.minimum(long.segments / heads - 1, long.longest) * STATE_US
+    total = tl.where(short.segments > 0, ON_CHIP_START_US + steps * ON_CHIP_STEP_US, 0.0)
+    total += tl.where(long.segments > 0, streamed, 0.0)
+    return tl.max(tl.where(total == tl.min(total), cutoffs, 0))
+
+
+@triton.jit
+def mark_line(
+    sequences: Sequences,
+    pass_: WorkspacePass,
+    first: tl.tensor,
+    count: tl.tensor,
+    tables: Tables,
+    cutoff: tl.tensor,
+    is_on_chip: tl.tensor,
+) -> tuple[tl.tensor, Load, Range]:
+    """Stores where each of this schedule's sequences starts in a head's part of its line.
+
+    Returns that part's width, the schedule's load, and a range of sequences that holds all that are padding.
+    Only boundaries that are out of order can reach the table's capacity.
+    """
+    width, zeros = tl.cast(0, tl.int64), tl.zeros([SIZE], tl.int32)
+    segments, longest, first_padded, last_padded = zeros, zeros, zeros + count, zeros - 1
+    tl.store(tables.marks, 0)
+    for start in range(0, count, SIZE):
+        n = start + tl.arange(0, SIZE)
+        chunks, padded = chunks_of(sequences, pass_, first + n)
+        taken = (n < count) & (chunks > 0) & ((chunks <= cutoff) == is_on_chip)
+        steps = tl.where(taken, chunks + is_on_chip.to(tl.int32) * STATE_STEPS, 0)
+        ends = tl.minimum(width + tl.cumsum(steps), tables.capacity)
+        tl.store(tables.marks + 1 + n, ends, n < count)
+        width, segments, longest = tl.max(ends), segments + taken, tl.maximum(longest, steps)
+        first_padded = tl.where(padded, tl.minimum(first_padded, n), first_padded)
+        last_padded = tl.where(padded, n, last_padded)
+    load = Load(
+        tables.heads.to(tl.int32) * tl.sum(segments), (tables.heads * width).to(tl.int32), tl.max(longest)
+    )
+    return width.to(tl.int32), load, Range(first + tl.min(first_padded), first + tl.max(last_padded))
+
+
+@triton.jit
+def on_chip_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bounds) -> Workers:
+    """No share is shorter than a sequence. So a state is handed on before the next worker wants it."""
+    steps = tl.maximum(
+        tl.cdiv(load.chunks, bounds.multiprocessors.to(tl.int32)), tl.minimum(load.longest, width)
+    )
+    return share_out(tables, load, steps, tl.cast(2, tl.int32), tl.cast(0, tl.int32), bounds)
+
+
+@triton.jit
+def streamed_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bounds) -> Workers:
+    units = bounds.multiprocessors.to(tl.int32)
+    workers = 1 + tl.arange(0, SIZE)[None, :]
+    halves = 2 - tl.arange(0, 2)[:, None]
+    scanners, step_us = workers * (3 - halves), tl.where(halves == 1, HALF_STEP_US, STEP_US)
+    preparing = load.chunks * PREPARE_US / (units - scanners)
+    scanning = (load.chunks * step_us + load.segments * STATE_US) / workers
+    least = tl.maximum(load.longest * step_us, load.chunks * tl.where(halves == 1, HALF_CHIP_US, CHIP_US))
+    # Where `least` sets the time, a second estimate breaks the tie.
+    us = tl.maximum(tl.maximum(preparing, scanning), least) + 1e-3 * tl.maximum(
+        preparing, SCAN_MARGIN * scanning
+    )
+    useful = (scanners < units) & (workers <= tl.maximum(load.segments, bounds.workers.least))
+    us = tl.where(useful & is_within(workers, bounds.workers) & is_within(halves, bounds.halves), us, NEVER)
+    whole_us = tl.min(us)
+    best = tl.min(tl.where(us == whole_us, 2 * workers + halves - 1, 4 * SIZE))
+
+    split = split_us(load, units.to(tl.float32)) < START_US + whole_us
+    split = clamp(split.to(tl.int32), bounds.split)
+    total = clamp(tl.where(split != 0, units // 4, best // 2), bounds.workers)
+    half_count = clamp(tl.where(split != 0, 1, best % 2 + 1), bounds.halves)
+    return share_out(tables, load, tl.cdiv(load.chunks, total), half_count, split, bounds)
+
+
+@triton.jit
+def split_us(load: Load, multiprocessors: tl.tensor) -> tl.tensor:
+    """The time with split sequences. A worker is four CTAs: two halves, each of two phases."""
+    workers = multiprocessors / 4
+    chunk_us = tl.maximum(PREPARE_US / multiprocessors + 2 * HALF_STEP_US / workers, SPLIT_US)
+    return SPLIT_START_US + load.chunks * chunk_us + load.segments * STATE_US / workers
+
+
+@triton.jit
+def share_out(
+    tables: Tables, load: Load, steps: tl.tensor, halves: tl.tensor, split: tl.tensor, bounds: Bounds
+) -> Workers:
+    """Cuts the line into shares of `steps`, so that no worker is empty."""
+    total = tl.cdiv(load.chunks, tl.maximum(steps, 1))
+    vacated = tl.where(split != 0, 0, total * (3 - halves))
+    under_way = (
+        PREPARERS * tl.maximum(bounds.multiprocessors.to(tl.int32) - vacated, 0) // tl.maximum(total, 1)
+    )
+    ring = tl.minimum(under_way + RING_SLACK, bounds.longest_ring.to(tl.int32))
+    return Workers(
+        total,
+        steps,
+        total * steps,
+        ring,
+        halves,
+        split,
+        vacated,
+        tables.heads,
+        tables.tokens,
+        tables.work_table,
+        tables.sync_flags,
+    )
+
+
+@triton.jit
+def is_within(x: tl.tensor, bounds: Range) -> tl.tensor:
+    return clamp(x, bounds) == x
+
+
+@triton.jit
+def clamp(x: tl.tensor, bounds: Range) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, bounds.least.to(tl.int32)), bounds.most.to(tl.int32))
+
+
+@triton.jit
+def clear_unwritten(
+    sequences: Sequences, pass_: WorkspacePass, padded: Range, out: tl.tensor, pitch: tl.tensor
+) -> None:
+    """Zeroes the rows of the sequences that are padding, and in the first pass those outside all sequences."""
+    if sequences.cu_seqlens is not None:
+        if pass_.first == 0:
+            clear_rows(out, pitch, tl.cast(0, tl.int64), boundary(sequences, 0))
+            clear_rows(out, pitch, boundary(sequences, sequences.total), sequences.tokens)
+    if sequences.state_indices is not None:
+        for n in range(padded.least, padded.most + 1):
+            segment = segment_of(sequences, pass_, n, CHUNK)
+            if not segment.present:
+                row = segment.span.batch * sequences.tokens
+                clear_rows(out, pitch, row + segment.span.start, row + segment.span.end)
+
+
+@triton.jit
+def clear_rows(out: tl.tensor, pitch: tl.tensor, start: tl.tensor, end: tl.tensor) -> None:
+    """All programs share the rows, which are contiguous."""
+    HEADS: tl.constexpr = 16
+    head, channel = tl.arange(0, HEADS)[:, None], tl.arange(0, DIM)[None, :]
+    start, end = start * (pitch // DIM), end * (pitch // DIM)
+    for first in range(start + tl.program_id(0) * HEADS, end, tl.num_programs(0) * HEADS):
+        tl.store(out + (first + head) * DIM + channel, 0.0, first + head < end)

@@ -26,23 +26,38 @@ VALUE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 @gluon.jit
 def scan_chunk(
-    state: gl.tensor, chunk: SharedOperands, v: gl.shared_memory_descriptor, o: gl.shared_memory_descriptor
+    state: gl.tensor,
+    chunk: SharedOperands,
+    v: gl.shared_memory_descriptor,
+    o: gl.shared_memory_descriptor,
+    HURRIED: gl.constexpr,
 ) -> gl.tensor:
-    """The three equations of `operands.py`, transposed. Only `u` and the update depend on each other."""
+    """The three equations of `operands.py`, transposed. Only `u` and the update depend on each other.
+
+    A `HURRIED` step decays the state while the products read it, which takes 32 more registers.
+    """
     zero = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
     u = zero
     for n in gl.static_range(len(chunk.solve)):
         u = warpgroup_mma(v.permute([1, 0]), chunk.solve[n].permute([1, 0]), u, use_acc=n > 0, is_async=True)
-    decay = chunk.decay.load(gl.SliceLayout(0, STATE))
+    if HURRIED:
+        decay = chunk.decay.load(gl.SliceLayout(0, STATE))
     held = as_left(state, TOKENS)
     u = warpgroup_mma(held, chunk.w.permute([1, 0]), u, is_async=True)
     late_zero = gl.inline_asm_elementwise(LATE_ZERO, "=r", [], gl.float32, is_pure=False, pack=1)
     output = warpgroup_mma(held, chunk.q.permute([1, 0]), zero, use_acc=False, is_async=True)
+    if not HURRIED:
+        u, output, held = warpgroup_mma_wait(0, deps=[u, output, held])
+        decay = chunk.decay.load(gl.SliceLayout(0, STATE))
     state = gl.fma(state, decay[None, :], late_zero)
-    u = warpgroup_mma_wait(1, deps=[u])
+    if HURRIED:
+        u = warpgroup_mma_wait(1, deps=[u])
     output = warpgroup_mma(as_left(u, TOKENS), chunk.qk.permute([1, 0]), output, is_async=True)
     state = warpgroup_mma(as_left(u, STATE), chunk.k, state, is_async=True)
-    output, _ = warpgroup_mma_wait(1, deps=[output, held])
+    if HURRIED:
+        output, _ = warpgroup_mma_wait(1, deps=[output, held])
+    else:
+        output = warpgroup_mma_wait(1, deps=[output])
     o.permute([1, 0]).store(output.to(o.dtype))
     return warpgroup_mma_wait(0, deps=[state])
 
@@ -97,7 +112,8 @@ def clear_tail(tile: gl.shared_memory_descriptor, rows: gl.tensor) -> None:
 def in_bfloat16(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """Converts it in place."""
     SHARED: gl.constexpr = tile.layout
-    values = reinterpret(tile, gl.bfloat16, [CHUNK, WIDTH], SHARED)
+    COLUMNS: gl.constexpr = tile.shape[1]
+    values = reinterpret(tile, gl.bfloat16, [CHUNK, COLUMNS], SHARED)
     if tile.dtype != gl.bfloat16:
         values.store(tile.load(VALUE_ROWS).to(gl.bfloat16))
         fence_async_shared()

@@ -29,17 +29,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kda.prefill.hopper import plan
-from tilewright.kda.prefill.hopper.schedule import MAX_WORKERS
+from tilewright.kda.prefill.hopper.costs import MAX_WORKERS
 
 LINE = tl.constexpr(plan.LINE_WORDS)
 NEXT_WORK_INDEX, LEAVERS, NEXT_WORKER = (tl.constexpr(plan.LINE_WORDS * n) for n in range(3))
-"""Counters. There is a `NEXT_WORKER` for each `Phase`."""
-STATE_READY, SPANNED, LIMITS = (tl.constexpr(MAX_WORKERS * n) for n in (1, 3, 4))
-"""The offsets of three arrays with entries for each worker.
+"""Counters. There is a `NEXT_WORKER` for each launch of the scan."""
+STATE_READY, SPANNED, OVERSHOT, LIMITS = (tl.constexpr(MAX_WORKERS * n) for n in (1, 3, 4, 5))
+"""The offsets of four arrays with entries for each worker.
 
-`STATE_READY` says whether each half of its state is handed on, and `SPANNED` whether it lies within one
-sequence. `LIMITS` has, for each half, the first step that has no room in the ring yet, or 0 if nobody is to
-wait for it.
+`STATE_READY` says whether each half of its state is handed on, `SPANNED` whether it lies within one
+sequence, and `OVERSHOT` whether any of its tokens has `beta |k|^2` past 1. `LIMITS` has, for each half, the
+first step that has no room in the ring yet, or 0 if nobody is to wait for it.
 """
 PREPARED = tl.constexpr(plan.SYNC_WORDS)
 """The offset of a flag for each step of each worker: 0 until its chunk is prepared, and then its place."""
@@ -112,13 +112,16 @@ def read_limits(sync_flags: tl.tensor, worker: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def await_room(
-    sync_flags: tl.tensor, worker: tl.tensor, step: tl.tensor, ring: tl.tensor, limits: tl.tensor
+    sync_flags: tl.tensor, worker: tl.tensor, step: tl.tensor, reuses: tl.tensor, limits: tl.tensor
 ) -> tl.tensor:
-    """Says where the chunk goes. The limits were read ahead, which hides their latency."""
+    """Says where the chunk goes. `reuses` is false in the ring's first lap.
+
+    The limits were read ahead, which hides their latency.
+    """
     limit = lesser_half(limits)
-    while (step >= ring) & (limit != 0) & (limit <= step):
+    while reuses & (limit != 0) & (limit <= step):
         limit = lesser_half(read_limits(sync_flags, worker))
-    return tl.where((step < ring) | (limit != 0), IN_RING, IN_OWN_PLACE)
+    return tl.where(~reuses | (limit != 0), IN_RING, IN_OWN_PLACE)
 
 
 @triton.jit

@@ -1,47 +1,91 @@
-"""The work table: which chunks each scanning CTA takes, and when. The host needs to know no length.
+"""The work table: which chunks each scanning CTA takes, and when. Each of the two schedules has one.
 
-The chunk indices of a workspace pass, head after head, form one line. It is cut into equal shares, one for
+A schedule's chunks in a workspace pass, head after head, form one *line*. It is cut into equal shares, one for
 each *worker*. A *segment* is the part of a worker's share that belongs to one head of one sequence. A worker
-takes its segments from last to first, at one chunk index a *step*. So where a cut divides a sequence, one
-worker scans the start first and hands over the state, and the next worker scans the rest last.
+takes its segments from last to first, at one chunk a *step*. So where a cut divides a sequence, one worker
+scans the start first and hands over the state, and the next worker scans the rest last.
 
-A small kernel writes all this into a table, where the other kernels find any step's work with one load.
+On the chip, each sequence ends with a few empty steps, which stand for the time that its state takes.
+
+`kda_schedule` writes all this into a table, where the other kernels find any step's work with one load.
 """
 
+import enum
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewright.kda.common.segments import WorkspacePass, segment_at
+from tilewright.kda.common.segments import WorkspacePass, segment_of
 from tilewright.kda.common.states import States, is_recorded
 from tilewright.kda.intra_chunk import plan as tuned
 from tilewright.kda.prefill.hopper import plan
-from tilewright.kda.prefill.hopper.schedule import Phase
-from tilewright.primitives.pdl import pdl_launch_dependents
-from tilewright.primitives.varlen import Segment, Sequences, Span, has_padding, sequence_at, span_of
+from tilewright.primitives.varlen import Segment, Sequences, Span
+
+
+class Phase(enum.IntEnum):
+    """What a scanning CTA does with a sequence that began in the worker before its own."""
+
+    WHOLE = 0
+    """Waits for its state."""
+    OPEN = 1
+    """Scans it from zero, for the offset of the worker's affine map."""
+    MAP = 2
+    """Scans it from the identity and without values, for the map's matrix. It scans nothing else."""
+    CLOSE = 3
+    """Scans it from the state that the composed maps give, or else waits for that. It scans nothing else."""
+
 
 CHUNK = tl.constexpr(tuned.CHUNK)
 WHOLE, OPEN, MAP, CLOSE = (tl.constexpr(phase.value) for phase in Phase)
 ENTRY_WORDS = tl.constexpr(plan.ENTRY_WORDS)
-HEAD, BATCH, START, ROWS, PADDED_INDEX, HALFWAY, WORKER, STEP, RING_STEP = (tl.constexpr(n) for n in range(9))
-"""The words of a step's entry. `ROWS` counts to the end of the segment. `PADDED_INDEX` is -1, unless the step
-has output to clear. `HALFWAY` says whether the state is wanted in the middle of its chunk."""
+HEAD, BATCH, START, ROWS, HALFWAY, WORKER, STEP, OWN_PLACE, RING_PLACE = (tl.constexpr(n) for n in range(9))
+"""The words of a step's entry. `ROWS` counts to the end of the segment. `HALFWAY` says whether the state is
+wanted in the middle of its chunk. The places are where a streamed chunk's operands can go in scratch."""
 SEQUENCE, SLOT, LENGTH, DONE, FOLLOWING, HANDED, PRESENT = (tl.constexpr(n) for n in range(9, 16))
 """The rest are as in `WorkerSegment` and `Segment`. `HANDED` has a bit for in and a bit for on."""
+CHOSEN = tl.constexpr(7)
+"""The fields of `Workers` that the device chooses. They are stored just before the table's first entry."""
 
 
-class Workers(NamedTuple):
-    total: tl.int64
-    steps: tl.int64
-    entries: tl.int64
-    ring: tl.int64
-    """The places at the start of each worker's scratch that its chunks reuse, so that they stay in L2."""
-    halves: tl.int64
-    """The halves of the value channels in one scanning CTA."""
+class Tables(NamedTuple):
+    """A schedule's bookkeeping in scratch, as the host passes it to the kernels."""
+
     heads: tl.int64
     tokens: tl.int64
     """The length of the token axis."""
+    capacity: tl.int64
+    """The most steps that one head can have in the line."""
+    words: tl.int64
+    """The words of the sync flags, which are more than the entries of the work table."""
+    work_table: tl.tensor
+    sync_flags: tl.tensor
+    marks: tl.tensor
+
+
+class Line(NamedTuple):
+    """One head's part of the line. It is `width` steps long, and holds some `sequences` from `first`."""
+
+    marks: tl.tensor
+    """Where each sequence starts, and where the last one ends. Those of the other schedule have no steps."""
+    first: tl.tensor
+    sequences: tl.tensor
+    width: tl.tensor
+
+
+class Workers(NamedTuple):
+    total: tl.tensor
+    steps: tl.tensor
+    entries: tl.tensor
+    ring: tl.tensor
+    """The places at the start of each worker's scratch that its chunks reuse, so that they stay in L2."""
+    halves: tl.tensor
+    """The halves of the value channels in one scanning CTA. One half takes twice the CTAs, and steps faster."""
+    split: tl.tensor
+    vacated: tl.tensor
+    """The multiprocessors that preparation leaves to the scan. A split scan follows preparation instead."""
+    heads: tl.tensor
+    tokens: tl.tensor
     work_table: tl.tensor
     sync_flags: tl.tensor
 
@@ -76,85 +120,91 @@ class WorkerSegment(NamedTuple):
 
 
 @triton.jit
-def kda_schedule(
-    sequences: Sequences,
-    states: States,
-    pass_: WorkspacePass,
-    workers: Workers,
-    words: tl.tensor,
-    SIZE: tl.constexpr,
-    PDL: tl.constexpr,
+def store_workers(workers: Workers, index: tl.tensor) -> None:
+    words = index
+    for n in tl.static_range(CHOSEN):
+        words = tl.where(index == n, workers[n], words)
+    tl.store(workers.work_table - ENTRY_WORDS + index, words, index < CHOSEN)
+
+
+@triton.jit
+def load_workers(tables: Tables) -> Workers:
+    words = tables.work_table - ENTRY_WORDS
+    total, steps, entries, ring = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
+    halves, split, vacated = tl.load(words + 4), tl.load(words + 5), tl.load(words + 6)
+    return Workers(
+        total,
+        steps,
+        entries,
+        ring,
+        halves,
+        split,
+        vacated,
+        tables.heads,
+        tables.tokens,
+        tables.work_table,
+        tables.sync_flags,
+    )
+
+
+@triton.jit
+def fill_entries(
+    sequences: Sequences, states: States, pass_: WorkspacePass, line: Line, workers: Workers, index: tl.tensor
 ) -> None:
-    """Fills the work table and clears the sync flags, with one program for each `SIZE` entries.
-
-    The flags have more words than the table has entries, so they set the grid.
-    """
-    pdl_launch_dependents(PDL)
-    index = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
-    tl.store(workers.sync_flags + index, 0, index < words)
-
-    width, pitch = (pass_.end - pass_.first).to(tl.int32), workers.steps.to(tl.int32)
-    worker, step = index % workers.total.to(tl.int32), index // workers.total.to(tl.int32)
-    steps = tl.minimum(pitch, workers.heads.to(tl.int32) * width - worker * pitch)  # the last has fewer
-    place = tl.maximum(worker * pitch + steps - 1 - step, 0)
-    mirrored = pass_.first + place % width
-    first, end = segment_around(sequences, mirrored)
-    first = tl.maximum(tl.maximum(first, pass_.first), mirrored - tl.maximum(steps - 1 - step, 0))
-    end = tl.minimum(tl.minimum(end, pass_.end), mirrored + step + 1)
-    chunk_index = first + end - 1 - mirrored
-    segment = segment_at(sequences, WorkspacePass(first, end, pass_.parity), 0, CHUNK)
-    skipped, exists = (chunk_index - first) * CHUNK, step < steps
-    rows, done = tl.maximum(segment.span.end - segment.span.start - skipped, 0), segment.done + skipped
-    following = tl.where(exists, step + end - chunk_index, pitch)
-    handed_in = (done > 0) & (chunk_index > pass_.first)
-    # Only boundaries that are out of order can start a sequence's rest anywhere but at a worker's end.
-    present = exists & segment.present & (~handed_in | ((following == steps) & (worker > 0)))
+    worker, step, pitch = index % workers.total, index // workers.total, workers.steps
+    steps = tl.minimum(pitch, workers.heads.to(tl.int32) * line.width - worker * pitch)  # the last has fewer
+    exists, left = step < steps, tl.maximum(steps - 1 - step, 0)
+    # Counting back from the share's end finds the segment. Its own chunks are then taken forwards.
+    head, mirrored = (worker * pitch + left) // line.width, (worker * pitch + left) % line.width
+    n = sequence_in(line, mirrored)
+    mark = tl.load(line.marks + n)
+    end = tl.minimum(tl.load(line.marks + n + 1), mirrored + step + 1)
+    position = tl.maximum(mark, mirrored - left) + end - 1 - mirrored
+    segment = segment_of(sequences, pass_, line.first + n, CHUNK)
+    length, skipped = (segment.span.end - segment.span.start).to(tl.int32), (position - mark) * CHUNK
+    rows = tl.where(exists, tl.maximum(tl.minimum(length, (end - mark) * CHUNK) - skipped, 0), 0)
+    handed_in, handed_on, done = skipped > 0, skipped + rows < length, segment.done + skipped
 
     entry, stored = workers.work_table + index * ENTRY_WORDS, index < workers.entries
-    tl.store(entry + WORKER, worker, stored)
-    tl.store(entry + STEP, step, stored)
-    tl.store(entry + RING_STEP, step % workers.ring.to(tl.int32), stored)
-    tl.store(entry + HEAD, place // width, stored)
+    tl.store(entry + HEAD, head, stored)
     tl.store(entry + BATCH, segment.span.batch, stored)
     tl.store(entry + START, segment.span.start + skipped, stored)
-    tl.store(entry + ROWS, tl.where(exists & segment.present, rows, 0), stored)
-    padded = exists & (has_padding(sequences, chunk_index, CHUNK) | ~segment.present)
-    tl.store(entry + PADDED_INDEX, tl.where(padded, chunk_index, -1), stored)
+    tl.store(entry + ROWS, rows, stored)
     tl.store(entry + HALFWAY, is_recorded(states, segment, done + CHUNK // 2).to(tl.int32), stored)
+    tl.store(entry + WORKER, worker, stored)
+    tl.store(entry + STEP, step, stored)
+    tl.store(entry + OWN_PLACE, index_of(workers, worker, step), stored)
+    tl.store(entry + RING_PLACE, index_of(workers, worker, step % workers.ring), stored)
     tl.store(entry + SEQUENCE, segment.sequence, stored)
     tl.store(entry + SLOT, segment.slot, stored)
     tl.store(entry + LENGTH, segment.length, stored)
     tl.store(entry + DONE, done, stored)
-    tl.store(entry + FOLLOWING, following, stored)
-    handed_on = (done + rows < segment.length) & (end < pass_.end)
+    tl.store(entry + FOLLOWING, tl.where(exists, step + end - position, pitch), stored)
     tl.store(entry + HANDED, handed_in.to(tl.int32) + 2 * handed_on.to(tl.int32), stored)
-    tl.store(entry + PRESENT, present.to(tl.int32), stored)
+    tl.store(entry + PRESENT, (exists & (~handed_in | (rows > 0))).to(tl.int32), stored)
 
 
 @triton.jit
-def segment_around(sequences: Sequences, chunk_index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The range of chunk indices of the sequence that owns `chunk_index`.
-
-    Whatever `cu_seqlens` holds, `first <= chunk_index < end`. Indices before the first sequence are a segment
-    of their own, and those after the last sequence are part of it.
-    """
-    n = sequence_at(sequences, chunk_index, CHUNK)
-    own = span_of(sequences, n, CHUNK).chunk_index
-    following = span_of(sequences, tl.minimum(n + 1, sequences.total - 1), CHUNK).chunk_index
-    first = tl.where(own > chunk_index, 0, own)
-    return first, tl.where(own > chunk_index, own, tl.where(following > chunk_index, following, 1 << 30))
+def sequence_in(line: Line, position: tl.tensor) -> tl.tensor:
+    """The last of the line's sequences that starts at or before `position`."""
+    low, candidates = position * 0, line.sequences
+    while candidates > 1:
+        middle = low + candidates // 2
+        low = tl.where(tl.load(line.marks + middle) <= position, middle, low)
+        candidates -= candidates // 2
+    return low
 
 
 @triton.jit
 def index_of(workers: Workers, worker: tl.tensor, step: tl.tensor) -> tl.tensor:
     """The index of a step's sync flag, which is also that of its own place in scratch."""
-    return worker * workers.steps.to(tl.int32) + step
+    return worker * workers.steps + step
 
 
 @triton.jit
 def segment_from(workers: Workers, duty: Duty, step: tl.tensor) -> WorkerSegment:
     """The segment that starts at `step`."""
-    entry = workers.work_table + (step * workers.total.to(tl.int32) + duty.worker) * ENTRY_WORDS
+    entry = workers.work_table + (step * workers.total + duty.worker) * ENTRY_WORDS
     phase = duty.phase
     batch, start, rows = tl.load(entry + BATCH), tl.load(entry + START), tl.load(entry + ROWS)
     handed_in, handed_on = tl.load(entry + HANDED) & 1 != 0, tl.load(entry + HANDED) & 2 != 0

@@ -4,10 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from tilewright.kda.common.states import Cells, States, pointers
+from tilewright.kda.common.states import States
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM
-from tilewright.kda.prefill.hopper.operands import STAGE_BYTES, WIDTH, image_of
-from tilewright.kda.prefill.hopper.stages import OPERAND_STAGES, TOKEN_STAGES, ScanPipeline, tile_of
+from tilewright.kda.prefill.hopper.operands import WIDTH
+from tilewright.kda.prefill.hopper.segments import prefetch_state
+from tilewright.kda.prefill.hopper.streamed.scratch import STAGE_BYTES, image_of
+from tilewright.kda.prefill.hopper.streamed.stages import OPERAND_STAGES, TOKEN_STAGES, ScanPipeline, tile_of
 from tilewright.kda.prefill.hopper.sync_flags import (
     PREPARED,
     STATE_READY,
@@ -49,9 +51,9 @@ def load_chunks(
         segment = segment_from(workers, duty, step)
         step = segment.following
         if segment.runs & (segment.extent.done == 0):
-            prefetch_state(states, segment)
+            prefetch_state(states, segment.extent.slot, segment.head, 1)
         outlook = Outlook(gl.cast(0, gl.uint32), gl.cast(0, gl.uint32))
-        ring_step = segment.step % workers.ring.to(gl.int32)
+        ring_step = segment.step % workers.ring
         for n in range(segment.chunks):
             own = index_of(workers, duty.worker, segment.step + n)
             full = pipeline.full.index(state_at(pipeline.full, count).stage)
@@ -59,7 +61,7 @@ def load_chunks(
             mbarrier.expect(full, STAGE_BYTES + TILE_BYTES, pred=workers.halves == 1)
             mbarrier.expect(full, STAGE_BYTES + 2 * TILE_BYTES, pred=workers.halves == 2)
             row = gl.where(duty.phase == MAP, -CHUNK, segment.row + n * CHUNK)  # outside v, TMA gives zeros
-            for half in range(duty.half, duty.half + workers.halves.to(gl.int32)):
+            for half in range(duty.half, duty.half + workers.halves):
                 column = segment.head * DIM + half * WIDTH
                 tma_load(v_map, [row, column], full, tile_of(pipeline, count, half))
             outlook = await_chunk(outlook, workers.sync_flags + PREPARED + own, segment.chunks - 1 - n)
@@ -68,22 +70,7 @@ def load_chunks(
             image = image_of(pipeline.operands, state_at(pipeline.operands, count).stage)
             tma_load(operand_map, [chunk_index, 0, 0], full, image)
             count += 1
-            ring_step = gl.where(ring_step == workers.ring.to(gl.int32) - 1, 0, ring_step + 1)
-
-
-@gluon.jit
-def prefetch_state(states: States, segment: WorkerSegment) -> None:
-    """Prefetches a segment's initial state to L2, while the segment before is still being scanned."""
-    if states.initial is not None:
-        layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [1, 1], [1, 0])
-        column = 32 * gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
-        for first in range(0, DIM, 8):
-            row = first + gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None]
-            if states.initial.pitches.KEY == 1:
-                source = pointers(states.initial, segment.extent.slot, Cells(segment.head, row, column))
-            else:
-                source = pointers(states.initial, segment.extent.slot, Cells(segment.head, column, row))
-            gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [source], gl.int32, False, 1)
+            ring_step = gl.where(ring_step == workers.ring - 1, 0, ring_step + 1)
 
 
 @gluon.jit
@@ -91,13 +78,13 @@ def store_chunks(
     pipeline: ScanPipeline, out_map: gl.tensor, out: gl.tensor, workers: Workers, duty: Duty
 ) -> None:
     """The storing warp: it writes each chunk's output, and tells preparation when the ring has room."""
-    count, step, ring = gl.to_tensor(0), gl.to_tensor(0), workers.ring.to(gl.int32)
+    count, step, ring = gl.to_tensor(0), gl.to_tensor(0), workers.ring
     while step < workers.steps:
         segment = segment_from(workers, duty, step)
         step = segment.following
         if segment.runs & segment.handed_in & (duty.phase == WHOLE):
             report(workers, duty, 0)  # or preparation could wait for this worker, and starve that one
-            for half in range(duty.half, duty.half + workers.halves.to(gl.int32)):
+            for half in range(duty.half, duty.half + workers.halves):
                 await_signal(workers.sync_flags + STATE_READY + 2 * (duty.worker - 1) + half)
         report(workers, duty, segment.step + ring)
         for n in range(segment.chunks):
@@ -137,7 +124,7 @@ def store_output(
     """Starts to store a chunk's output. On return, all earlier chunks' stores have left shared memory."""
     row, rows = segment.row + n * CHUNK, segment.rows - n * CHUNK
     fence_async_shared()  # here, it is off the scan's critical path
-    for half in range(duty.half, duty.half + workers.halves.to(gl.int32)):
+    for half in range(duty.half, duty.half + workers.halves):
         tile, column = tile_of(pipeline, count, half), segment.head * DIM + half * WIDTH
         if rows >= CHUNK:
             tma_store(out_map, [row, column], tile)

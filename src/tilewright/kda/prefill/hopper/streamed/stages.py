@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.kda.prefill.hopper.operands import allocate_images
+from tilewright.kda.prefill.hopper.streamed.scratch import allocate_images
 from tilewright.primitives.pipeline import (
     allocate_barriers,
     allocate_stages,

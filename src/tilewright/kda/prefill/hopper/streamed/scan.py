@@ -5,39 +5,38 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
 
 from tilewright.kda.common.segments import WorkspacePass
-from tilewright.kda.common.states import (
-    Cells,
-    States,
-    is_recorded,
-    load_state,
-    next_record,
-    record_state,
-    snapshot_token,
-    store_state,
+from tilewright.kda.common.states import States, record_state, snapshot_token
+from tilewright.kda.intra_chunk.slices import CHUNK
+from tilewright.kda.prefill.hopper.operands import WIDTH, SharedOperands
+from tilewright.kda.prefill.hopper.segments import (
+    cells_of,
+    end_segment,
+    leave_state,
+    next_stop,
+    take_state,
+    wants_halfway,
 )
-from tilewright.kda.intra_chunk.slices import CHUNK, DIM
-from tilewright.kda.prefill.hopper.compose import handed_state
-from tilewright.kda.prefill.hopper.operands import WIDTH, Scratch, SharedOperands, stage_of, targets_at
-from tilewright.kda.prefill.hopper.stages import ScanPipeline, allocate_pipeline, tile_of
-from tilewright.kda.prefill.hopper.step import STATE, clear_tail, half_step, in_bfloat16, scan_chunk
-from tilewright.kda.prefill.hopper.sync_flags import NEXT_WORKER, SPANNED, STATE_READY, await_signal, signal
-from tilewright.kda.prefill.hopper.transfers import load_chunks, store_chunks
+from tilewright.kda.prefill.hopper.step import clear_tail, half_step, in_bfloat16, scan_chunk
+from tilewright.kda.prefill.hopper.streamed.scratch import Scratch, stage_of, targets_at
+from tilewright.kda.prefill.hopper.streamed.stages import ScanPipeline, allocate_pipeline, tile_of
+from tilewright.kda.prefill.hopper.streamed.transfers import load_chunks, store_chunks
+from tilewright.kda.prefill.hopper.sync_flags import NEXT_WORKER
 from tilewright.kda.prefill.hopper.work_table import (
     CLOSE,
     MAP,
+    OPEN,
     WHOLE,
     Duty,
+    Tables,
     Workers,
     WorkerSegment,
     index_of,
+    load_workers,
     segment_from,
 )
-from tilewright.primitives.gluon import barrier, pinned
+from tilewright.primitives.gluon import barrier
 from tilewright.primitives.pdl import pdl_wait
-from tilewright.primitives.pipeline import (
-    state_at,
-    wait,
-)
+from tilewright.primitives.pipeline import state_at, wait
 
 
 @gluon.jit
@@ -50,22 +49,27 @@ def kda_scan(
     states: States,
     handed: gl.tensor,
     pass_: WorkspacePass,
-    workers: Workers,
-    phase: gl.tensor,
+    tables: Tables,
+    closes: gl.tensor,
 ) -> None:
     """Scans the chunks of one worker, with a CTA for each worker, or two if each takes half of the values.
 
     Two consumer warpgroups each carry 64 value channels of the state. They are partitions of their own, so
     that one's MMAs overlap the other's arithmetic. One producer warp loads chunks, and one more stores
-    outputs. In the phase `OPEN` the grid is doubled, and its second half takes the phase `MAP`.
+    outputs. Where sequences are split, twice the CTAs take the phases `OPEN` and `MAP`, and a second launch
+    `closes`. The host does not know how many CTAs have work, so the rest take no step.
     """
-    if phase == CLOSE:
+    if closes != 0:
         pdl_wait(True)
     # The other phases cannot wait, since preparation runs beside them. `sync_flags.py` says what orders them.
-    drawn = gl.atomic_add(workers.sync_flags + NEXT_WORKER + phase, 1, sem="acquire")
-    total, sharing = workers.total.to(gl.int32), 3 - workers.halves.to(gl.int32)
-    half, drawn = drawn % sharing, drawn // sharing
-    duty = Duty(drawn % total, gl.where(drawn < total, phase.to(gl.int32), MAP), half)
+    drawn = gl.atomic_add(tables.sync_flags + NEXT_WORKER + closes, 1, sem="acquire")
+    workers = load_workers(tables)
+    half, drawn = drawn % (3 - workers.halves), drawn // (3 - workers.halves)
+    if drawn >= workers.total * (workers.split + 1 - closes):
+        pdl_wait(True)
+        return
+    opening = gl.where(workers.split == 0, WHOLE, gl.where(drawn < workers.total, OPEN, MAP))
+    duty = Duty(drawn % workers.total, gl.where(closes != 0, CLOSE, opening), half)
     pipeline = allocate_pipeline(v_map)
     gl.warp_specialize(
         [
@@ -92,64 +96,16 @@ def scan_segments(
     group: gl.tensor,
 ) -> None:
     duty = Duty(duty.worker, duty.phase, duty.half + group)
-    count, step = gl.to_tensor(0), gl.where(group < workers.halves, 0, workers.steps.to(gl.int32))
+    count, step = gl.to_tensor(0), gl.where(group < workers.halves, 0, workers.steps)
     while step < workers.steps:
         segment = segment_from(workers, duty, step)
         step = segment.following
         if segment.runs:
-            state = take_state(states, handed, pass_, workers, duty, segment)
+            state = take_state(states, handed, pass_, workers, duty, segment, WIDTH)
             state = scan_segment(state, count, pipeline, scratch, states, workers, duty, segment)
             leave_state(states, handed, pass_, workers, duty, segment, state)
             count += segment.chunks
-        if segment.step == 0:  # whether or not there was a state, so that no boundaries can cause a hang
-            barrier()
-            signal(workers.sync_flags + STATE_READY + 2 * duty.worker + duty.half, 1)
-
-
-@gluon.jit
-def cells_of(duty: Duty, segment: WorkerSegment) -> Cells:
-    value, key = gl.arange(0, WIDTH, gl.SliceLayout(1, STATE)), gl.arange(0, DIM, gl.SliceLayout(0, STATE))
-    return Cells(segment.head, duty.half * WIDTH + pinned(value)[:, None], key[None, :])
-
-
-@gluon.jit
-def take_state(
-    states: States,
-    handed: gl.tensor,
-    pass_: WorkspacePass,
-    workers: Workers,
-    duty: Duty,
-    segment: WorkerSegment,
-) -> gl.tensor:
-    cells = cells_of(duty, segment)
-    if segment.handed_in:
-        if duty.phase == WHOLE:
-            await_signal(workers.sync_flags + STATE_READY + 2 * (duty.worker - 1) + duty.half)
-        state = gl.where((duty.phase == MAP) & (cells.value == cells.key), 1.0, 0.0)
-        if segment.writes:
-            state = gl.load(handed_state(handed, duty.worker - 1, cells.value, cells.key))
-    else:
-        state = load_state(states, pass_, segment.extent, cells)
-    return state
-
-
-@gluon.jit
-def leave_state(
-    states: States,
-    handed: gl.tensor,
-    pass_: WorkspacePass,
-    workers: Workers,
-    duty: Duty,
-    segment: WorkerSegment,
-    state: gl.tensor,
-) -> None:
-    cells = cells_of(duty, segment)
-    if not segment.handed_on:
-        store_state(states, pass_, segment.extent, cells, state)
-    elif duty.phase != CLOSE:
-        row = gl.where(duty.phase == MAP, DIM, 0) + cells.value
-        gl.store(handed_state(handed, duty.worker, row, cells.key), state)
-        gl.store(workers.sync_flags + SPANNED + duty.worker, segment.handed_in.to(gl.int32))
+        end_segment(workers, duty, segment)
 
 
 @gluon.jit
@@ -171,17 +127,21 @@ def scan_segment(
         if first == whole:
             clear_tail(tile, segment.rows - token)
         if segment.writes:
-            record_state(states, segment.extent, cells_of(duty, segment), token, snapshot, state)
+            record_state(states, segment.extent, cells_of(duty.half, segment, WIDTH), token, snapshot, state)
             if scratch.form.HALFWAY:
-                if is_recorded(states, segment.extent, segment.extent.done + token + CHUNK // 2):
+                if wants_halfway(states, segment, first):
                     own = index_of(workers, duty.worker, segment.step + first)
                     chunk = operands_of(pipeline, scratch, count + first)
                     halfway = half_step(state, chunk, tile, targets_at(scratch, own, own))
                     record_state(
-                        states, segment.extent, cells_of(duty, segment), token + CHUNK // 2, snapshot, halfway
+                        states,
+                        segment.extent,
+                        cells_of(duty.half, segment, WIDTH),
+                        token + CHUNK // 2,
+                        snapshot,
+                        halfway,
                     )
-        recorded = next_record(states, segment.extent, token + CHUNK // 2, snapshot) // CHUNK
-        end = gl.minimum(recorded, gl.maximum(whole, first + 1))
+        end = gl.minimum(next_stop(states, segment, first, snapshot), gl.maximum(whole, first + 1))
         state = scan_chunks(state, count + first, count + end, pipeline, scratch, workers, duty)
         first = end
     return state
@@ -201,7 +161,7 @@ def scan_chunks(
         chunk, tile = operands_of(pipeline, scratch, count), tile_of(pipeline, count, duty.half)
         wait(pipeline.full, state_at(pipeline.full, count))
         # Nothing is in flight, but ptxas cannot tell, and would put waits of its own in the step.
-        state = scan_chunk(warpgroup_mma_wait(0, deps=[state]), chunk, in_bfloat16(tile), tile)
+        state = scan_chunk(warpgroup_mma_wait(0, deps=[state]), chunk, in_bfloat16(tile), tile, True)
         barrier()
         scanned = pipeline.scanned.index(state_at(pipeline.scanned, count).stage)
         mbarrier.arrive(scanned)

@@ -10,11 +10,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kda.intra_chunk.inputs import Window
+from tilewright.kda.prefill.hopper import costs
 from tilewright.kda.prefill.hopper.operands import FLAT
 from tilewright.kda.prefill.hopper.sync_flags import LEAVERS, NEXT_WORK_INDEX
 from tilewright.kda.prefill.hopper.work_table import BATCH, ENTRY_WORDS, HEAD, ROWS, START, Workers
 from tilewright.primitives.gluon import from_lane
 
+PREPARERS = gl.constexpr(costs.PREPARERS)
 THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 DRAW = gl.constexpr("""{ .reg .pred p; .reg .b32 t; mov.b32 t, %tid.x; setp.lt.u32 p, t, $2; mov.b32 $0, 0;
@@ -34,11 +36,13 @@ class WorkItem(NamedTuple):
 
 
 @gluon.jit
-def first_work_index(workers: Workers, vacated: gl.tensor, most_leavers: gl.tensor) -> gl.tensor:
+def first_work_index(workers: Workers) -> gl.tensor:
     """Draws a CTA's first work index, or one past the last if it leaves its multiprocessor to the scan."""
     multiprocessor = gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], gl.int32, is_pure=True, pack=1)
-    leaves, work_index = multiprocessor < vacated, workers.entries.to(gl.int32)
+    leaves, work_index = multiprocessor < workers.vacated, workers.entries
     if leaves:
+        # Beside other kernels, every CTA could start where it should leave.
+        most_leavers = (gl.num_programs(0) + PREPARERS * workers.vacated) // 2
         leaves = gl.atomic_add(workers.sync_flags + LEAVERS, 1, sem="relaxed") < most_leavers
     if not leaves:
         work_index = gl.atomic_add(workers.sync_flags + NEXT_WORK_INDEX, 1, sem="relaxed")
@@ -57,11 +61,10 @@ def draw_after(item: WorkItem, workers: Workers) -> gl.tensor:
 
 @gluon.jit
 def read_item(workers: Workers, work_index: gl.tensor) -> WorkItem:
-    entries = workers.entries.to(gl.int32)
-    entry = workers.work_table + gl.minimum(work_index, entries - 1) * ENTRY_WORDS
-    return WorkItem(
-        work_index < entries, gl.inline_asm_elementwise(READ_ENTRY, "=r,l", [entry], gl.int32, False, 1)
-    )
+    """Past the last entry it reads the one before the first, so that an empty table has one to read."""
+    exists = work_index < workers.entries
+    entry = workers.work_table + gl.where(exists, work_index, -1) * ENTRY_WORDS
+    return WorkItem(exists, gl.inline_asm_elementwise(READ_ENTRY, "=r,l", [entry], gl.int32, False, 1))
 
 
 @gluon.jit
@@ -71,8 +74,10 @@ def word(item: WorkItem, WORD: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def window_of(item: WorkItem) -> Window:
-    rows = gl.where(item.exists, word(item, ROWS), 0)
-    return Window(word(item, BATCH), word(item, START), rows, word(item, HEAD))
+    entry = gl.where(item.exists, item.entry, 0)
+    return Window(
+        from_lane(entry, BATCH), from_lane(entry, START), from_lane(entry, ROWS), from_lane(entry, HEAD)
+    )
 
 
 @gluon.jit

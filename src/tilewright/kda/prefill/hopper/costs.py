@@ -1,0 +1,90 @@
+"""What the two schedules cost, and the bounds within which the device chooses between them.
+
+The host knows the shapes, but no length of a packed batch. So it only rules out what cannot win, which saves
+launches, and `schedule.py` chooses from the real lengths.
+"""
+
+from typing import NamedTuple
+
+from tilewright.kda.intra_chunk.plan import CHUNK
+from tilewright.kda.problem import KdaProblem
+from tilewright.runtime.tensors import cdiv
+
+MAX_WORKERS = 256
+PREPARERS = 3
+"""CTAs of streamed preparation on a multiprocessor."""
+RING_SLACK, LONGEST_RING = 6, 32
+ANY_LENGTH = 1 << 30
+
+# Measured on an H100.
+ON_CHIP_START_US, ON_CHIP_STEP_US = 10.0, 2.4
+"""An on-chip worker's time to fill its pipeline, and to take a chunk."""
+STATE_STEPS = 2
+"""The on-chip steps that last as long as loading and storing a state."""
+PREPARE_US, STATE_US = 2.15, 4.0
+"""A multiprocessor's time to prepare a streamed chunk, and to load and store a state."""
+HALF_STEP_US, STEP_US = 0.475, 0.73
+"""The time to scan a streamed chunk, for a CTA with half of the value channels and for one with all."""
+HALF_CHIP_US, CHIP_US = 0.031, 0.0265
+"""The least that the whole chip takes for one. Two CTAs that share a head both read its operands."""
+SCAN_MARGIN = 1.3
+"""Workers need time in hand, to catch up after a late chunk."""
+START_US, SPLIT_START_US, SPLIT_US = 16.0, 42.0, 0.06
+"""The whole chip's time: what no work shortens, and what a chunk adds when sequences are split."""
+
+
+class Range(NamedTuple):
+    least: int
+    most: int
+
+
+class Bounds(NamedTuple):
+    """The choices that are left to the device. Only `split` changes any bit of a result."""
+
+    cutoff: Range
+    """The most chunks that a sequence may have in a workspace pass, and still be scanned on the chip."""
+    workers: Range
+    """The workers of the streamed schedule."""
+    halves: Range
+    """The halves of the value channels in one of its scanning CTAs."""
+    split: Range
+    """Whether its workers scan the parts of one sequence at the same time."""
+    longest_ring: int
+    multiprocessors: int
+
+    @property
+    def on_chip(self) -> bool:
+        return self.cutoff.most > 0
+
+    @property
+    def streamed(self) -> bool:
+        return self.cutoff.least < ANY_LENGTH
+
+
+def bound_choices(problem: KdaProblem, width: int, multiprocessors: int) -> Bounds:
+    """The bounds for workspace passes of `width` chunk indices."""
+    heads, longest = problem.value_heads, min(cdiv(problem.tokens, CHUNK), width)
+    if problem.packed and problem.sequences > 1:
+        always = ON_CHIP_START_US + longest * ON_CHIP_STEP_US <= START_US
+        cutoff = Range(ANY_LENGTH * always, ANY_LENGTH)
+    else:
+        segments = heads * min(problem.sequences, cdiv(width, longest))
+        cutoff = Range(*[ANY_LENGTH * _on_chip_wins(segments, longest, multiprocessors)] * 2)
+    split_wins = SPLIT_START_US + heads * longest * SPLIT_US < START_US + longest * HALF_STEP_US
+    # With `allow_neg_eigval` nearly every chunk overshoots, so the parts would be scanned in turn after all.
+    may_split = split_wins and not problem.batch_invariant and problem.beta_ceiling != 2
+    return Bounds(
+        cutoff=cutoff,
+        workers=Range(1, MAX_WORKERS),
+        halves=Range(1, 2),
+        split=Range(0, int(may_split)),
+        longest_ring=LONGEST_RING,
+        multiprocessors=multiprocessors,
+    )
+
+
+def _on_chip_wins(segments: int, chunks: int, multiprocessors: int) -> bool:
+    """The comparison of `schedule.choose_cutoff`, for segments that all have this many chunks."""
+    on_chip = max(segments / multiprocessors, 1) * (chunks + STATE_STEPS) * ON_CHIP_STEP_US
+    streamed = max(chunks * HALF_STEP_US, segments * (chunks * CHIP_US + 3 * STATE_US / multiprocessors))
+    return ON_CHIP_START_US + on_chip <= START_US + streamed
