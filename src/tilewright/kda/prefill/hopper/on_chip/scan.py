@@ -97,9 +97,8 @@ def scan_chunks(
         chunk, tile = operands_in(stages, place.stage, form), stages.v.index(place.stage)
         wait(barriers.solved, place)
         upper = scan_chunk(upper, chunk, values_of(tile, 0), tile.slice(0, WIDTH, dim=1), False)
-        chunk = operands_in(
-            stages, pinned(place.stage), form
-        )  # or ptxas keeps every descriptor in a register
+        # Without `pinned`, ptxas keeps every descriptor of the first half in a register for the second.
+        chunk = operands_in(stages, pinned(place.stage), form)
         lower = scan_chunk(lower, chunk, values_of(tile, 1), tile.slice(WIDTH, WIDTH, dim=1), False)
         barrier()
         output = tile.load(OUTPUT_ROWS)

@@ -27,7 +27,7 @@ from tilewright.kda.prefill.hopper.work_table import (
     index_of,
     segment_from,
 )
-from tilewright.primitives.gluon import tma_load, tma_store
+from tilewright.primitives.gluon import pinned, tma_load, tma_store
 from tilewright.primitives.pipeline import (
     release_previous,
     state_at,
@@ -53,23 +53,23 @@ def load_chunks(
         if segment.runs & (segment.extent.done == 0):
             prefetch_state(states, segment.extent.slot, segment.head, 1)
         outlook = Outlook(gl.cast(0, gl.uint32), gl.cast(0, gl.uint32))
-        ring_step = segment.step % workers.ring
-        for n in range(segment.chunks):
-            own = index_of(workers, duty.worker, segment.step + n)
+        own, ring_step = index_of(workers, duty.worker, segment.step), segment.step % workers.ring
+        row = gl.where(duty.phase == MAP, -segment.chunks * CHUNK, segment.row)  # before v, TMA gives zeros
+        last = own + segment.chunks - 1
+        while own <= last:
             full = pipeline.full.index(state_at(pipeline.full, count).stage)
             wait(pipeline.empty, state_at(pipeline.empty, count - TOKEN_STAGES))
             mbarrier.expect(full, STAGE_BYTES + TILE_BYTES, pred=workers.halves == 1)
             mbarrier.expect(full, STAGE_BYTES + 2 * TILE_BYTES, pred=workers.halves == 2)
-            row = gl.where(duty.phase == MAP, -CHUNK, segment.row + n * CHUNK)  # outside v, TMA gives zeros
             for half in range(duty.half, duty.half + workers.halves):
                 column = segment.head * DIM + half * WIDTH
                 tma_load(v_map, [row, column], full, tile_of(pipeline, count, half))
-            outlook = await_chunk(outlook, workers.sync_flags + PREPARED + own, segment.chunks - 1 - n)
+            outlook = await_chunk(outlook, workers.sync_flags + PREPARED + pinned(own), last - own)
             chunk_index = gl.where(outlook.in_ring & 1 != 0, index_of(workers, duty.worker, ring_step), own)
             wait(pipeline.scanned, state_at(pipeline.scanned, count - OPERAND_STAGES))
             image = image_of(pipeline.operands, state_at(pipeline.operands, count).stage)
             tma_load(operand_map, [chunk_index, 0, 0], full, image)
-            count += 1
+            count, own, row = count + 1, own + 1, row + CHUNK
             ring_step = gl.where(ring_step == workers.ring - 1, 0, ring_step + 1)
 
 
