@@ -28,7 +28,10 @@ from tilewright.runtime.tensors import Buffer, cdiv
 
 CHUNK, HEADS = 32, 3
 LENGTHS = st.sampled_from([0, 1, 31, 32, 33]) | st.integers(0, 700)
-WORDS = ("HEAD", "START", "ROWS", "SEQUENCE", "FOLLOWING", "HANDED", "PRESENT")
+HANDED_IN, HANDED_ON, PRESENT = (
+    x.value for x in (work_table.HANDED_IN, work_table.HANDED_ON, work_table.PRESENT)
+)
+WORDS = ("HEAD", "START", "ROWS", "SEQUENCE", "FOLLOWING", "FLAGS")
 
 
 class Schedule(NamedTuple):
@@ -37,7 +40,7 @@ class Schedule(NamedTuple):
     """Each worker's entries, as dicts."""
 
     def sequences(self):
-        return {x["SEQUENCE"] for worker in self.entries for x in worker if x["PRESENT"]}
+        return {x["SEQUENCE"] for worker in self.entries for x in worker if x["FLAGS"] & PRESENT}
 
 
 def schedule(lengths, heads=HEADS, tokens=None, slots=None, out=None, **bounds):
@@ -84,14 +87,14 @@ def chunks_taken(found):
         step, awaited, handed = 0, offered, None
         while step < len(entries):
             segment, following = entries[step], entries[step]["FOLLOWING"]
-            if segment["PRESENT"]:
+            if segment["FLAGS"] & PRESENT:
                 chunks = entries[step : step + cdiv(segment["ROWS"], CHUNK)]
                 assert step + len(chunks) <= following
                 taken += [(x["HEAD"], x["START"]) for x in chunks]
-                if segment["HANDED"] & 1:
+                if segment["FLAGS"] & HANDED_IN:
                     assert awaited == (segment["HEAD"], segment["SEQUENCE"], segment["START"])
                     awaited = None
-                if segment["HANDED"] & 2:
+                if segment["FLAGS"] & HANDED_ON:
                     assert step == 0
                     handed = segment["HEAD"], segment["SEQUENCE"], segment["START"] + segment["ROWS"]
             step = following

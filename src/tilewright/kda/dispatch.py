@@ -109,13 +109,11 @@ def _make_runner(selection: Selection) -> Runner:
     problem, plan = selection.problem, selection.plan
     if selection.backend is pytorch.BACKEND:
         return lambda inputs, outputs: pytorch_launch.run(problem, plan, inputs, Outputs._make(outputs))
-    program, scratch_bytes, copies_values = selection.link(), plan.scratch_bytes, plan.copies_values
+    program, scratch_bytes = selection.link(), plan.scratch_bytes
     handed_over = ["out", "snapshot_states", *["initial_state"] * problem.pooled]
     written = [KdaInputs._fields.index(name) for name in handed_over if getattr(problem.specs, name)]
 
     def launch(inputs: KdaInputs[torch.Tensor], outputs: tuple[Any, ...]) -> None:
-        if copies_values:
-            outputs[0].copy_(inputs.v)  # the scan reads each block before it writes it
         scratch = outputs[0].new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
         program((*inputs, *outputs, scratch))
         if written:  # or autograd would not notice that a tensor which it saved has changed

@@ -48,5 +48,6 @@ def tile_of(
 
 
 @triton.jit
-def rows_on(pointer: tl.tensor, x: Strided, ROWS: tl.constexpr) -> tl.tensor:
-    return pointer + x.strides.row * (ROWS * x.strides.vector)
+def rows_on(pointers: tl.tensor, x: Strided, rows: tl.tensor) -> tl.tensor:
+    """Moves pointers into `x` on by some rows."""
+    return pointers + rows * x.strides.row * x.strides.vector

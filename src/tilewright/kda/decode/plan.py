@@ -19,7 +19,6 @@ class DecodePlan:
     registers: int | None
     """A cap for each thread of a program's one warp."""
     scratch_bytes = 0
-    copies_values = False
 
 
 def plan(problem: KdaProblem, device: Device) -> DecodePlan:

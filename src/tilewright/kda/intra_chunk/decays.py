@@ -10,7 +10,10 @@ from tilewright.kda.intra_chunk import plan
 from tilewright.kda.intra_chunk.inputs import SharedInputs, TokenParameters
 from tilewright.kda.intra_chunk.norms import Norms
 from tilewright.kda.intra_chunk.slices import (
+    CHUNK,
+    DIM,
     GATES,
+    SLICE,
     Form,
     OperandTargets,
     as_summands,
@@ -29,6 +32,7 @@ from tilewright.kda.intra_chunk.spans import (
 )
 from tilewright.primitives.warp_matrices import (
     HALF,
+    RIGHT,
     TILE,
     WARPS,
     beside,
@@ -36,6 +40,7 @@ from tilewright.primitives.warp_matrices import (
     gram,
     halves,
     read_column,
+    renamed,
     scaled,
     stacked,
 )
@@ -132,10 +137,6 @@ def decay_tiles(
     if form.APART == 0:
         store_first_row(targets.decay, over_first * over_second)
         store_tile(targets.k, scaled(first.k, until_border * over_second), 0, 0)
-        if form.HALFWAY:  # noqa: SIM102  (Triton 3.6 cannot compile stores that a constant makes dead)
-            if halfway:
-                store_tile(targets.halfway_k, at_border, 0, 1)
-                store_first_row(targets.halfway_decay, over_first)
     else:
         store_first_row(targets.decay, over_first)
         store_first_row(targets.decay + form.APART // 2, over_second)
@@ -154,6 +155,10 @@ def decay_tiles(
     products.kk.corner.store(kk)
     second_keys = store_since(second, since, TILE, norms, targets, form)
     store_tile(targets.k, scaled(second.k, until_end(second, centred, over_second, form)), TILE, form.APART)
+    if form.HALFWAY:  # noqa: SIM102  (Triton 3.6 cannot compile stores that a constant makes dead)
+        if halfway:
+            store_tile(targets.halfway_k, at_border, 0, 1)
+            store_first_row(targets.halfway_decay, over_first)
     return stacked(first_keys, second_keys)
 
 
@@ -209,8 +214,15 @@ def store_since(
     store_tile(targets.q, scaled(tile.q, since * q_factor), FIRST_ROW, form.APART)
     keys = scaled(tile.k, since)
     if is_shared(targets.w):
-        store_tile(targets.w, keys, FIRST_ROW, form.APART)
+        targets.w.slice(FIRST_ROW, TILE).store(keys.permute(1, 0, 2).reshape(TILE, DIM))
     return keys
+
+
+@gluon.jit
+def waiting_keys(targets: OperandTargets) -> gl.tensor:
+    """The keys that `store_since` left in shared memory, as a right operand."""
+    flat = gl.zeros([WARPS, CHUNK, SLICE], gl.bfloat16, RIGHT).permute(1, 0, 2).reshape(CHUNK, DIM)
+    return renamed(targets.w.load(flat.type.layout).reshape(CHUNK, WARPS, SLICE).permute(1, 0, 2), RIGHT)
 
 
 @gluon.jit

@@ -11,8 +11,8 @@ from tilewright.kda.common.gates import load_bias, load_log_rate
 from tilewright.kda.common.segments import claim_block
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM, GATES
 from tilewright.primitives.copy_layout import copy_layout
-from tilewright.primitives.gluon import async_load, pinned, prefetch
-from tilewright.primitives.strided import Strided, element
+from tilewright.primitives.gluon import async_load, pinned
+from tilewright.primitives.strided import Strided, element, rows_on, tile_of
 from tilewright.primitives.varlen import Sequences, Span
 from tilewright.primitives.warp_matrices import WARPS
 
@@ -33,6 +33,8 @@ class Window(NamedTuple):
     rows: gl.tensor
     """Until its sequence's end."""
     head: gl.tensor
+    key_start: gl.tensor
+    """Where q and k start, which differs if they have been copied."""
 
 
 class SharedInputs(NamedTuple):
@@ -67,55 +69,70 @@ def allocate_gates(tokens: Tokens, SHAPE: gl.constexpr) -> gl.shared_memory_desc
 
 @gluon.jit
 def fetch_inputs(inputs: SharedInputs, tokens: Tokens, window: Window) -> None:
-    key_head = window.head // tokens.group.to(gl.int32)
-    fetch(inputs.q, first_row(tokens.q, window, key_head), tokens.q, window.rows)
-    fetch(inputs.k, first_row(tokens.k, window, key_head), tokens.k, window.rows)
-    fetch(inputs.g, first_row(tokens.gates.g, window, window.head), tokens.gates.g, window.rows)
+    q, k, g = locate_inputs(tokens, window)
+    fetch(inputs.q, q, tokens.q, window.rows)
+    fetch(inputs.k, k, tokens.k, window.rows)
+    fetch(inputs.g, g, tokens.gates.g, window.rows)
     async_copy.commit_group()
+
+
+@gluon.jit
+def locate_inputs(tokens: Tokens, window: Window) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Where `fetch` finds q, k and g."""
+    key_head = window.head // tokens.group.to(gl.int32)
+    return (
+        locate(tokens.q, window.batch, window.key_start, key_head),
+        locate(tokens.k, window.batch, window.key_start, key_head),
+        locate(tokens.gates.g, window.batch, window.start, window.head),
+    )
 
 
 @gluon.jit
 def load_parameters(tokens: Tokens, window: Window) -> TokenParameters:
     channel = gl.arange(0, DIM, gl.SliceLayout(0, GATES))[None, :]
     rate, bias = load_log_rate(tokens.gates, window.head), load_bias(tokens.gates, window.head, channel, DIM)
-    first = first_row(tokens.betas.beta, window, window.head)
-    return TokenParameters(rate, bias, load_betas(first, tokens.betas.beta, window.rows))
+    return TokenParameters(rate, bias, load_betas(locate_betas(tokens, window), window.rows))
 
 
 @gluon.jit
-def first_row(x: Strided, window: Window, head: gl.tensor) -> gl.tensor:
-    return element(x, window.batch, window.start, head, 0)
+def locate_betas(tokens: Tokens, window: Window) -> gl.tensor:
+    return element(
+        tokens.betas.beta, window.batch, window.start + gl.arange(0, CHUNK, TOKENS), window.head, 0
+    )
 
 
 @gluon.jit
-def load_betas(first: gl.tensor, x: Strided, rows: gl.tensor) -> gl.tensor:
-    row = gl.arange(0, CHUNK, TOKENS)
-    return gl.load(first + row * x.strides.row, row < rows)
+def load_betas(source: gl.tensor, rows: gl.tensor) -> gl.tensor:
+    return gl.load(source, gl.arange(0, CHUNK, TOKENS) < rows)
+
+
+@gluon.constexpr_function
+def in_vectors(vector: int, dtype: gl.dtype) -> bool:
+    return vector > 1 and dtype != gl.float64
 
 
 @gluon.jit
-def fetch(buffer: gl.shared_memory_descriptor, first: gl.tensor, x: Strided, rows: gl.tensor) -> None:
-    """Starts to copy the chunk at `first`. Rows past the sequence's end become zeros, unread."""
-    VECTORS: gl.constexpr = x.strides.vector > 1 and first.dtype.element_ty == buffer.dtype
+def locate(x: Strided, batch: gl.tensor, start: gl.tensor, head: gl.tensor) -> gl.tensor:
+    """Points at each thread's first vector of a chunk, or if there are no vectors at the chunk's start."""
+    if in_vectors(x.strides.vector, x.data.dtype.element_ty):
+        row, channel = coordinates(x.data.dtype.element_ty, True)
+        return tile_of(x, batch, start, head, pinned(row % x.strides.vector), channel)
+    else:
+        return element(x, batch, start, head, 0)
+
+
+@gluon.jit
+def fetch(buffer: gl.shared_memory_descriptor, source: gl.tensor, x: Strided, rows: gl.tensor) -> None:
+    """Starts to copy a chunk from where `locate` points. Rows past the sequence's end become zeros, unread."""
+    VECTORS: gl.constexpr = in_vectors(x.strides.vector, x.data.dtype.element_ty)
     row, channel = coordinates(buffer.dtype, VECTORS)
-    pitch = x.strides.row * x.strides.vector
     if VECTORS:
         # A thread's rows are constants apart, which makes each further address one addition.
         own, onward = pinned(row % x.strides.vector), row // x.strides.vector * x.strides.vector
-        async_load(buffer, first + channel + own * pitch + onward * pitch, mask=onward < rows - own)
+        async_load(buffer, rows_on(source, x, onward), mask=onward < rows - own)
     else:
-        source = first + pinned(channel) * x.strides.channel + pinned(row) * pitch
+        source = rows_on(source + pinned(channel) * x.strides.channel, x, pinned(row))
         buffer.store(gl.load(source, mask=row < rows, other=0.0).to(buffer.dtype))
-
-
-@gluon.jit
-def prefetch_chunk(first: gl.tensor, x: Strided, rows: gl.tensor) -> None:
-    """Prefetches a chunk of a 16-bit input to L2. It must have a row."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
-    if x.strides.vector > 1:
-        row = gl.minimum(gl.arange(0, CHUNK, gl.SliceLayout(1, layout)), rows - 1)[:, None]
-        channel = DIM // 4 * gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
-        prefetch(first + channel + row * (x.strides.row * x.strides.vector))
 
 
 @gluon.jit

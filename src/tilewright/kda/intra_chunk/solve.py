@@ -94,7 +94,10 @@ def of_rows(vector: gl.shared_memory_descriptor, ROW: gl.constexpr) -> gl.tensor
 def solve_writes(
     lower: Triangle, norms: Norms, keys: gl.tensor, targets: OperandTargets, form: Form
 ) -> gl.tensor:
-    """Stores solve and w. Returns whether the chunk needed two parts, which few do that may."""
+    """Stores solve and w, given the decayed keys as a right operand.
+
+    Returns whether the chunk needed two parts, which few do that may.
+    """
     if form.SOLVE_PARTS == 1:
         precise = gl.to_tensor(False)
         store_solve_and_w(lower, norms, keys, targets, form, 1)
@@ -113,7 +116,7 @@ def store_solve_and_w(
 ) -> None:
     upper, below = store_solve(lower, norms, targets, form, PARTS)
     first_keys, _ = halves(keys)
-    w = recall(upper * read_row(norms.loss.slice(0, TILE)), renamed(first_keys, MATRIX), PARTS)
+    w = recall(upper * read_row(norms.loss.slice(0, TILE)), first_keys, PARTS)
     store_tile(targets.w, rounded(w, lower.first, norms.k_factor.slice(0, TILE), PARTS), 0, form.APART)
     w = recall(below * read_row(norms.loss), keys, PARTS)
     store_tile(targets.w, rounded(w, lower.second, norms.k_factor.slice(TILE, TILE), PARTS), TILE, form.APART)
@@ -150,7 +153,7 @@ def recall(weights: gl.tensor, keys: gl.tensor, PARTS: gl.constexpr) -> gl.tenso
     With a repeated key and beta near 2 its terms cancel, and weights in a single bf16 part leave enough
     error to make the recurrence diverge.
     """
-    w, keys = filled(0.0, TILE, SLICE), as_right(keys)
+    w = filled(0.0, TILE, SLICE)
     if PARTS == 2:
         w = dot(rounding_error(weights, gl.bfloat16), keys, w)
     return dot(weights.to(gl.bfloat16), keys, w)

@@ -30,7 +30,6 @@ class AmpereBlackwellPlan:
     """Value channels in one scan program, 16 to a warp."""
     stages: int = 3
     operand_dtype = torch.bfloat16
-    copies_values = False
 
     @property
     def scratch_bytes(self) -> int:

@@ -21,7 +21,7 @@ from tilewright.kda.intra_chunk.spans import make_spans
 from tilewright.kda.prefill.portable.operands import starts_of
 from tilewright.primitives.gluon import barrier
 from tilewright.primitives.varlen import Sequences
-from tilewright.primitives.warp_matrices import TILE
+from tilewright.primitives.warp_matrices import TILE, as_right
 
 
 @gluon.jit
@@ -41,7 +41,7 @@ def kda_ampere_blackwell_prepare(
     rows = (block.end - block.start).to(gl.int32)
     if rows > 0:
         inputs, norms, spans = allocate_inputs(tokens), allocate_norms([CHUNK]), make_spans()
-        window = Window(block.batch, block.start, rows, index % heads)
+        window = Window(block.batch, block.start, rows, index % heads, block.start)
         fetch_inputs(inputs, tokens, window)
         parameters = load_parameters(tokens, window)
         x = starts_of(scratch, 2 * index, DIM)
@@ -54,4 +54,4 @@ def kda_ampere_blackwell_prepare(
         products, lower = allocate_products(), allocate_lower(form)
         keys = decay_tiles(first, second, norms, products, targets, form, False)
         sum_products(products, norms, lower, targets, form)
-        solve_writes(lower, norms, keys, targets, form)
+        solve_writes(lower, norms, as_right(keys), targets, form)

@@ -5,10 +5,18 @@ import torch
 from tilewright.kda.common.arguments import KdaCall, schedule
 from tilewright.kda.intra_chunk.plan import CHUNK, DIM, REGISTERS, one_anchor_serves
 from tilewright.kda.intra_chunk.slices import Form
+from tilewright.kda.prefill.hopper.copies import kda_copy
 from tilewright.kda.prefill.hopper.costs import PREPARERS
 from tilewright.kda.prefill.hopper.on_chip.kernel import kda_on_chip
 from tilewright.kda.prefill.hopper.operands import WIDTH
-from tilewright.kda.prefill.hopper.plan import STAGE_BYTES, KdaHopperPlan, TableLayout, chunk_bytes, row_pitch
+from tilewright.kda.prefill.hopper.plan import (
+    STAGE_BYTES,
+    WIDE_BYTES,
+    KdaHopperPlan,
+    TableLayout,
+    chunk_bytes,
+    row_pitch,
+)
 from tilewright.kda.prefill.hopper.schedule import SIZE, kda_schedule
 from tilewright.kda.prefill.hopper.streamed.compose import STATE_ROWS, kda_compose
 from tilewright.kda.prefill.hopper.streamed.prepare import kda_prepare
@@ -17,11 +25,12 @@ from tilewright.kda.prefill.hopper.streamed.scratch import IMAGE, IMAGE_ROW, Scr
 from tilewright.kda.prefill.hopper.work_table import Tables
 from tilewright.kda.problem import KdaProblem
 from tilewright.primitives.gluon import tensor_map
-from tilewright.primitives.strided import Strided, strides_of
+from tilewright.primitives.strided import Strided, Strides
 from tilewright.primitives.warp_matrices import WARPS
 from tilewright.runtime.kernel import Kernel, Launch, TensorMap, constants
-from tilewright.runtime.tensors import contiguous_spec
+from tilewright.runtime.tensors import VECTOR_BYTES, Buffer
 
+COPY = Kernel(kda_copy, num_warps=WARPS.value)
 SCHEDULE = Kernel(kda_schedule, num_warps=8)
 ON_CHIP = Kernel(kda_on_chip, num_warps=4, maxnreg=128, pdl=True)
 PREPARE = Kernel(kda_prepare, num_warps=WARPS.value, maxnreg=REGISTERS, pdl=True)
@@ -43,8 +52,15 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
     tokens, sequences, states = call.tokens(), call.sequences(), call.states(call.carry(plan.workspace))
     on_chip, streamed = _tables(call, plan.on_chip), _tables(call, plan.streamed)
     scanned = (_operand_map(call, plan, pitch, loaded), *_token_maps(call), scratch, out, states, handed)
-    copied = Strided(out, strides_of(contiguous_spec(problem.out_shape, problem.out_dtype, problem.device)))
-    v = copied if plan.copies_values else call.strided("v")
+    v, copies = call.strided("v"), []
+    if plan.copies_values:
+        copies.append((v, out, problem.value_heads, 0))
+        v = _contiguous(out, problem.tokens, problem.value_heads)
+    if plan.copies_keys:
+        size = plan.workspace.width * problem.heads * WIDE_BYTES
+        q, k = (call.scratch(problem.specs.k.dtype, plan.keys_offset + n * size) for n in range(2))
+        copies += [(tokens.q, q, problem.heads, 1), (tokens.k, k, problem.heads, 1)]
+        tokens = tokens._replace(q=_contiguous(q, 0, problem.heads), k=_contiguous(k, 0, problem.heads))
 
     units = bounds.multiprocessors * bounds.streamed
     parts = (
@@ -53,8 +69,23 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
     launches = []
     for pass_, _, _ in schedule(problem, plan.workspace):
         programs = (on_chip.words + streamed.words) // SIZE.value
+        for source, target, heads, by_index in copies:
+            launches.append(
+                COPY(heads * (pass_.end - pass_.first), source, target, heads, sequences, pass_, by_index)
+            )
         launches += [
-            SCHEDULE(programs, sequences, states, pass_, bounds, on_chip, streamed, out, PDL=True),
+            SCHEDULE(
+                programs,
+                sequences,
+                states,
+                pass_,
+                bounds,
+                on_chip,
+                streamed,
+                out,
+                int(plan.copies_keys),
+                PDL=True,
+            ),
             ON_CHIP(
                 bounds.multiprocessors * bounds.on_chip, tokens, v, out, states, handed, pass_, on_chip, form
             ),
@@ -65,6 +96,14 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
         if parts:
             launches.append(SCAN(2 * parts, *scanned, pass_, streamed, 1))
     return launches
+
+
+def _contiguous(data: Buffer, tokens: int, heads: int) -> Strided:
+    """A contiguous [B, T, H, DIM] tensor of 16 bits. With no tokens, every batch entry has the same rows."""
+    head = 2 * DIM // VECTOR_BYTES
+    return Strided(
+        data, Strides(tokens * heads * head, heads * head, head, **constants(channel=1, vector=DIM // head))
+    )
 
 
 def _tables(call: KdaCall, layout: TableLayout) -> Tables:
@@ -85,7 +124,7 @@ def _operand_map(call: KdaCall, plan: KdaHopperPlan, pitch_bytes: int, loaded_by
     A box is a stage, whose last rows lie outside the map and are not read.
     """
     row = IMAGE_ROW.value
-    shape = (plan.workspace.operand_bytes // pitch_bytes, loaded_bytes // (2 * row), row)
+    shape = (plan.keys_offset // pitch_bytes, loaded_bytes // (2 * row), row)
     box = (1, STAGE_BYTES // (2 * row), row)
     return TensorMap(call.scratch(torch.bfloat16), shape, (pitch_bytes // 2, row, 1), box, IMAGE.value)
 

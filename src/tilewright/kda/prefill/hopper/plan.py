@@ -44,7 +44,14 @@ class KdaHopperPlan:
     halfway: bool
     """Whether a state may be wanted halfway through a chunk."""
     copies_values: bool
-    """Whether v is first copied into the output, because TMA cannot read it where it is."""
+    """Whether v is first copied into the output, because TMA cannot read it where it is.
+
+    A scan reads each chunk of it before it writes there.
+    """
+    copies_keys: bool
+    """Whether each pass first copies its rows of q and k into scratch, because one of them has no vectors."""
+    keys_offset: int
+    """Where those copies start, which is where the streamed operands end."""
     workspace: Workspace
     bounds: Bounds
     states_offset: int
@@ -64,23 +71,27 @@ def decline(problem: KdaProblem, device: Device) -> str | None:
 def plan(problem: KdaProblem, device: Device) -> KdaHopperPlan:
     units, parts = min(max(device.multiprocessors, 2), MAX_WORKERS), 1 + problem.may_overshoot
     halfway = problem.specs.snapshot_states is not None or problem.history_spacing % CHUNK != 0
-    states_bytes = 2 * units * STATE_BYTES
-    workspace = plan_workspace(problem, CHUNK, chunk_bytes(parts, halfway), states_bytes + TABLE_BUDGET)
-    bounds = bound_choices(problem, workspace.width, units)
-    if not bounds.streamed:
-        workspace = replace(
-            workspace, operand_bytes=0, scratch_bytes=workspace.scratch_bytes - workspace.operand_bytes
-        )
-    states_offset, sequences = (
-        round_up(workspace.scratch_bytes, SCRATCH_ALIGNMENT),
+    states_bytes, operand_bytes = 2 * units * STATE_BYTES, chunk_bytes(parts, halfway)
+    copies_keys = min(problem.specs.q.vector_width, problem.specs.k.vector_width) == 1
+    size = operand_bytes + copies_keys * 2 * WIDE_BYTES
+    workspace = plan_workspace(problem, CHUNK, size, reserved=states_bytes + TABLE_BUDGET)
+    bounds, sequences = (
+        bound_choices(problem, workspace.width, units),
         min(problem.sequences, workspace.width),
     )
+    keys_offset = workspace.operand_bytes // size * operand_bytes
+    if not bounds.streamed:
+        operands, scratch = workspace.operand_bytes - keys_offset, workspace.scratch_bytes - keys_offset
+        workspace, keys_offset = replace(workspace, operand_bytes=operands, scratch_bytes=scratch), 0
+    states_offset = round_up(workspace.scratch_bytes, SCRATCH_ALIGNMENT)
     steps = workspace.width + STATE_STEPS * sequences
     on_chip = _lay_out(problem.value_heads, sequences, steps * bounds.on_chip, states_offset + states_bytes)
     return KdaHopperPlan(
         solve_parts=parts,
         halfway=halfway,
         copies_values=row_pitch(problem.specs.v) is None,
+        copies_keys=copies_keys,
+        keys_offset=keys_offset,
         workspace=workspace,
         bounds=bounds,
         states_offset=states_offset,

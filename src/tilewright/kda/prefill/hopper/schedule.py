@@ -46,6 +46,7 @@ def kda_schedule(
     on_chip: Tables,
     streamed: Tables,
     out: tl.tensor,
+    copies_keys: tl.tensor,
     PDL: tl.constexpr,
 ) -> None:
     """Fills both schedules' tables, clears their sync flags, and zeroes the output that no scan will write.
@@ -75,7 +76,9 @@ def kda_schedule(
     store_workers(workers, index)
     tl.debug_barrier()  # the marks pass between threads
     if tl.min(index) < workers.entries:
-        fill_entries(sequences, states, pass_, Line(tables.marks, first, count, width), workers, index)
+        fill_entries(
+            sequences, states, pass_, Line(tables.marks, first, count, width), workers, index, copies_keys
+        )
     clear_unwritten(sequences, pass_, absent, out, heads * DIM)
 
 

@@ -12,7 +12,6 @@ from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.common.states import (
     Cells,
     States,
-    is_recorded,
     load_state,
     next_record,
     pointers,
@@ -92,8 +91,9 @@ def ready_flag(workers: Workers, duty: Duty) -> gl.tensor:
 
 
 @gluon.jit
-def wants_halfway(states: States, segment: WorkerSegment, chunk: gl.tensor) -> gl.tensor:
-    return is_recorded(states, segment.extent, segment.extent.done + chunk * CHUNK + CHUNK // 2)
+def wants_halfway(states: States, segment: WorkerSegment, chunk: gl.tensor, snapshot: gl.tensor) -> gl.tensor:
+    middle = chunk * CHUNK + CHUNK // 2
+    return (next_record(states, segment.extent, chunk * CHUNK, snapshot) == middle) & (middle < segment.rows)
 
 
 @gluon.jit

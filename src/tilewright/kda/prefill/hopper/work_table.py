@@ -39,11 +39,14 @@ class Phase(enum.IntEnum):
 CHUNK = tl.constexpr(tuned.CHUNK)
 WHOLE, OPEN, MAP, CLOSE = (tl.constexpr(phase.value) for phase in Phase)
 ENTRY_WORDS = tl.constexpr(plan.ENTRY_WORDS)
-HEAD, BATCH, START, ROWS, HALFWAY, WORKER, STEP, OWN_PLACE, RING_PLACE = (tl.constexpr(n) for n in range(9))
-"""The words of a step's entry. `ROWS` counts to the end of the segment. `HALFWAY` says whether the state is
-wanted in the middle of its chunk. The places are where a streamed chunk's operands can go in scratch."""
-SEQUENCE, SLOT, LENGTH, DONE, FOLLOWING, HANDED, PRESENT = (tl.constexpr(n) for n in range(9, 16))
-"""The rest are as in `WorkerSegment` and `Segment`. `HANDED` has a bit for in and a bit for on."""
+HEAD, BATCH, START, KEY_START, ROWS, WORKER, STEP, OWN_PLACE, RING_PLACE = (tl.constexpr(n) for n in range(9))
+"""The words of a step's entry. `ROWS` counts to the end of the segment. The places are where a streamed
+chunk's operands can go in scratch."""
+HALFWAY, SEQUENCE, SLOT, LENGTH, DONE, FOLLOWING, FLAGS = (tl.constexpr(n) for n in range(9, 16))
+"""`HALFWAY` says whether the state is wanted in the middle of the chunk. The rest are as in `WorkerSegment`
+and `Segment`."""
+HANDED_IN, HANDED_ON, PRESENT = (tl.constexpr(1 << n) for n in range(3))
+"""The bits of `FLAGS`."""
 CHOSEN = tl.constexpr(7)
 """The fields of `Workers` that the device chooses. They are stored just before the table's first entry."""
 
@@ -105,6 +108,7 @@ class WorkerSegment(NamedTuple):
     extent: Segment
     head: tl.tensor
     row: tl.tensor
+    key_start: tl.tensor
     rows: tl.tensor
     chunks: tl.tensor
     """The chunks to scan, which are none unless it runs."""
@@ -149,7 +153,13 @@ def load_workers(tables: Tables) -> Workers:
 
 @triton.jit
 def fill_entries(
-    sequences: Sequences, states: States, pass_: WorkspacePass, line: Line, workers: Workers, index: tl.tensor
+    sequences: Sequences,
+    states: States,
+    pass_: WorkspacePass,
+    line: Line,
+    workers: Workers,
+    index: tl.tensor,
+    copies_keys: tl.tensor,
 ) -> None:
     worker, step, pitch = index % workers.total, index // workers.total, workers.steps
     steps = tl.minimum(pitch, workers.heads.to(tl.int32) * line.width - worker * pitch)  # the last has fewer
@@ -165,23 +175,28 @@ def fill_entries(
     rows = tl.where(exists, tl.maximum(tl.minimum(length, (end - mark) * CHUNK) - skipped, 0), 0)
     handed_in, handed_on, done = skipped > 0, skipped + rows < length, segment.done + skipped
 
-    entry, stored = workers.work_table + index * ENTRY_WORDS, index < workers.entries
-    tl.store(entry + HEAD, head, stored)
-    tl.store(entry + BATCH, segment.span.batch, stored)
-    tl.store(entry + START, segment.span.start + skipped, stored)
-    tl.store(entry + ROWS, rows, stored)
-    tl.store(entry + HALFWAY, is_recorded(states, segment, done + CHUNK // 2).to(tl.int32), stored)
-    tl.store(entry + WORKER, worker, stored)
-    tl.store(entry + STEP, step, stored)
-    tl.store(entry + OWN_PLACE, index_of(workers, worker, step), stored)
-    tl.store(entry + RING_PLACE, index_of(workers, worker, step % workers.ring), stored)
-    tl.store(entry + SEQUENCE, segment.sequence, stored)
-    tl.store(entry + SLOT, segment.slot, stored)
-    tl.store(entry + LENGTH, segment.length, stored)
-    tl.store(entry + DONE, done, stored)
-    tl.store(entry + FOLLOWING, tl.where(exists, step + end - position, pitch), stored)
-    tl.store(entry + HANDED, handed_in.to(tl.int32) + 2 * handed_on.to(tl.int32), stored)
-    tl.store(entry + PRESENT, (exists & (~handed_in | (rows > 0))).to(tl.int32), stored)
+    present = exists & (~handed_in | (rows > 0))
+    flags = handed_in * HANDED_IN + handed_on * HANDED_ON + present * PRESENT
+    following, start = tl.where(exists, step + end - position, pitch), segment.span.start + skipped
+    key_start = tl.where(copies_keys != 0, segment.span.chunk_index * CHUNK + skipped, start)
+    own, ring = index_of(workers, worker, step), index_of(workers, worker, step % workers.ring)
+    halfway = is_recorded(states, segment, done + CHUNK // 2)
+    store_words(workers, index, HEAD, (head, segment.span.batch, start, key_start))
+    store_words(workers, index, ROWS, (rows, worker, step, own))
+    store_words(workers, index, RING_PLACE, (ring, halfway, segment.sequence, segment.slot))
+    store_words(workers, index, LENGTH, (segment.length, done, following, flags))
+
+
+@triton.jit
+def store_words(
+    workers: Workers, index: tl.tensor, FIRST: tl.constexpr, words: tl.tuple
+) -> None:
+    """Stores four adjacent words of each entry at once."""
+    word, values = tl.arange(0, 4)[None, :], tl.zeros([index.shape[0], 4], tl.int32)
+    for n in tl.static_range(4):
+        values = tl.where(word == n, (index * 0 + words[n].to(tl.int32))[:, None], values)
+    entry = workers.work_table + index[:, None] * ENTRY_WORDS
+    tl.store(entry + FIRST + word, values, index[:, None] < workers.entries)
 
 
 @triton.jit
@@ -207,8 +222,8 @@ def segment_from(workers: Workers, duty: Duty, step: tl.tensor) -> WorkerSegment
     entry = workers.work_table + (step * workers.total + duty.worker) * ENTRY_WORDS
     phase = duty.phase
     batch, start, rows = tl.load(entry + BATCH), tl.load(entry + START), tl.load(entry + ROWS)
-    handed_in, handed_on = tl.load(entry + HANDED) & 1 != 0, tl.load(entry + HANDED) & 2 != 0
-    present, span = tl.load(entry + PRESENT) != 0, Span(batch, start, start + rows, step)
+    flags, span = tl.load(entry + FLAGS), Span(batch, start, start + rows, step)
+    handed_in, handed_on, present = flags & HANDED_IN != 0, flags & HANDED_ON != 0, flags & PRESENT != 0
     sequence, slot = tl.load(entry + SEQUENCE).to(tl.int64), tl.load(entry + SLOT).to(tl.int64)
     segment = Segment(sequence, slot, tl.load(entry + LENGTH), span, tl.load(entry + DONE), present)
     runs = present & tl.where(phase == OPEN, ~handed_in | handed_on, True)
@@ -217,5 +232,16 @@ def segment_from(workers: Workers, duty: Duty, step: tl.tensor) -> WorkerSegment
     row, following = batch * workers.tokens.to(tl.int32) + start, tl.load(entry + FOLLOWING)
     head, chunks = tl.load(entry + HEAD), tl.where(runs, tl.cdiv(rows, CHUNK), 0)
     return WorkerSegment(
-        segment, head, row, rows, chunks, step, following, handed_in, handed_on, runs, writes
+        segment,
+        head,
+        row,
+        tl.load(entry + KEY_START),
+        rows,
+        chunks,
+        step,
+        following,
+        handed_in,
+        handed_on,
+        runs,
+        writes,
     )

@@ -29,7 +29,6 @@ class KdaPortablePlan:
     scan_warps: int
     scan_stages: int
     workspace: Workspace
-    copies_values = False
 
     @property
     def scratch_bytes(self) -> int:

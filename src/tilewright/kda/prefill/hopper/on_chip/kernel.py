@@ -38,11 +38,8 @@ def kda_on_chip(
     workers, worker = load_workers(tables), gl.atomic_add(tables.sync_flags + NEXT_WORKER, 1, sem="relaxed")
     if worker >= workers.total:
         return
-    stages, barriers, products = (
-        allocate_stages(v.data.dtype.element_ty),
-        allocate_role_barriers(),
-        allocate_products(),
-    )
+    stages, products = allocate_stages(tokens), allocate_products()
+    barriers = allocate_role_barriers(stages.v.shape[0])
     duty = Duty(worker, gl.to_tensor(WHOLE), gl.to_tensor(0))
     gl.warp_specialize(
         [

@@ -9,38 +9,39 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
 from tilewright.kda.common.arguments import Tokens
-from tilewright.kda.common.states import States
-from tilewright.kda.intra_chunk.decays import Products, activate_tile, decay_tiles, take_tile
+from tilewright.kda.common.states import States, snapshot_token
+from tilewright.kda.intra_chunk.decays import Products, activate_tile, decay_tiles, take_tile, waiting_keys
 from tilewright.kda.intra_chunk.inputs import (
+    TokenParameters,
     Window,
-    allocate_gates,
     fetch,
-    first_row,
     load_betas,
     load_parameters,
-    prefetch_chunk,
+    locate,
+    locate_betas,
+    locate_inputs,
 )
 from tilewright.kda.intra_chunk.norms import find_norms
-from tilewright.kda.intra_chunk.slices import CHUNK, DIM, Form, read_tile
+from tilewright.kda.intra_chunk.slices import CHUNK, Form
 from tilewright.kda.intra_chunk.solve import allocate_lower, solve_writes, sum_products
 from tilewright.kda.intra_chunk.spans import make_spans
 from tilewright.kda.prefill.hopper.on_chip.stages import (
-    STAGES,
     Barriers,
     Stages,
     inputs_in,
     load_gates,
     norms_in,
+    raw_gates_in,
     store_gates,
     targets_in,
 )
 from tilewright.kda.prefill.hopper.segments import prefetch_state, wants_halfway
 from tilewright.kda.prefill.hopper.step import in_bfloat16
-from tilewright.kda.prefill.hopper.work_table import Duty, Workers, WorkerSegment, segment_from
-from tilewright.primitives.gluon import barrier
-from tilewright.primitives.pipeline import arrive, state_at, wait
+from tilewright.kda.prefill.hopper.work_table import Duty, Workers, segment_from
+from tilewright.primitives.gluon import barrier, pinned
+from tilewright.primitives.pipeline import PipelineState, advance, arrive, state_at, wait
 from tilewright.primitives.strided import Strided, rows_on
-from tilewright.primitives.warp_matrices import TILE, WARPS, stacked
+from tilewright.primitives.warp_matrices import TILE, WARPS
 
 
 @gluon.jit
@@ -54,11 +55,16 @@ def feed_segments(
     duty: Duty,
     form: Form,
 ) -> None:
-    raw_gates, count, step = allocate_gates(tokens, [CHUNK, DIM]), gl.to_tensor(0), gl.to_tensor(0)
+    """Loads each chunk into a stage, activates its gates, and finds its norms."""
+    count, step = gl.to_tensor(0), gl.to_tensor(0)
     while step < workers.steps:
         segment = segment_from(workers, duty, step)
         if segment.chunks > 0:
-            feed_chunks(stages, barriers, raw_gates, tokens, v, states, segment, count, form)
+            span = segment.extent.span
+            window = Window(span.batch, span.start, segment.rows, segment.head, segment.key_start)
+            if segment.extent.done == 0:
+                prefetch_state(states, segment.extent.slot, segment.head, WARPS)
+            feed_chunks(stages, barriers, tokens, v, window, count, form)
         step, count = segment.following, count + segment.chunks
 
 
@@ -66,69 +72,51 @@ def feed_segments(
 def feed_chunks(
     stages: Stages,
     barriers: Barriers,
-    raw_gates: gl.shared_memory_descriptor,
     tokens: Tokens,
     v: Strided,
-    states: States,
-    segment: WorkerSegment,
+    window: Window,
     count: gl.tensor,
     form: Form,
 ) -> None:
-    """Loads each chunk of a segment into a stage, activates its gates, and finds its norms.
-
-    The raw gates have a buffer of their own and come a chunk early, so their arithmetic hides the other loads.
-    Those are prefetched to L2, so that a stage is not held while DRAM answers.
-    """
-    window = Window(segment.extent.span.batch, segment.extent.span.start, segment.rows, segment.head)
-    key_head = window.head // tokens.group.to(gl.int32)
-    q_at, k_at, v_at = (
-        first_row(tokens.q, window, key_head),
-        first_row(tokens.k, window, key_head),
-        first_row(v, window, window.head),
-    )
-    g_at, beta_at = (
-        first_row(tokens.gates.g, window, window.head),
-        first_row(tokens.betas.beta, window, window.head),
-    )
-    fetch(raw_gates, g_at, tokens.gates.g, window.rows)
-    async_copy.commit_group()
-    parameters = load_parameters(tokens, window)
-    if segment.extent.done == 0:
-        prefetch_state(states, segment.extent.slot, segment.head, WARPS)
-    raw_beta, rows = parameters.beta, window.rows
-    while rows > 0:
-        state = state_at(barriers.fed, count)
-        inputs, values = inputs_in(stages, state.stage), stages.v.index(state.stage)
-        wait(barriers.scanned, state_at(barriers.scanned, count - STAGES))
-        fetch(inputs.q, q_at, tokens.q, rows)
-        fetch(inputs.k, k_at, tokens.k, rows)
-        fetch(values, v_at, v, rows)
+    """Each turn of the loop starts to load one chunk, and then works on the one before."""
+    q_at, k_at, g_at = locate_inputs(tokens, window)
+    v_at, beta_at = locate(v, window.batch, window.start, window.head), locate_betas(tokens, window)
+    parameters, rows = load_parameters(tokens, window), window.rows
+    raw_beta = parameters.beta
+    while rows > -CHUNK:
+        loaded = state_at(barriers.fed, pinned(count) + 2 * barriers.fed.shape[0] - 1)
+        done = pinned(window.rows - rows)  # or LLVM carries each of a thread's 17 pointers through the loop
+        if rows > 0:
+            empty = advance(loaded, barriers.fed)
+            wait(barriers.scanned, PipelineState(empty.stage, 1 - empty.phase))
+            inputs = inputs_in(stages, empty.stage)
+            fetch(raw_gates_in(stages, empty.stage), rows_on(g_at, tokens.gates.g, done), tokens.gates.g, rows)
+            fetch(inputs.q, rows_on(q_at, tokens.q, done), tokens.q, rows)
+            fetch(inputs.k, rows_on(k_at, tokens.k, done), tokens.k, rows)
+            fetch(stages.v.index(empty.stage), rows_on(v_at, v, done), v, rows)
         async_copy.commit_group()
-        q_at, k_at, v_at = (
-            rows_on(q_at, tokens.q, CHUNK),
-            rows_on(k_at, tokens.k, CHUNK),
-            rows_on(v_at, v, CHUNK),
-        )
-        g_at, beta_at = rows_on(g_at, tokens.gates.g, CHUNK), rows_on(beta_at, tokens.betas.beta, CHUNK)
-        if rows > CHUNK:
-            prefetch_chunk(q_at, tokens.q, rows - CHUNK)
-            prefetch_chunk(k_at, tokens.k, rows - CHUNK)
-            prefetch_chunk(v_at, v, rows - CHUNK)
-        next_beta = load_betas(beta_at, tokens.betas.beta, rows - CHUNK)
-        async_copy.wait_group(1)
-        barrier()
-        first = activate_tile(raw_gates, 0, tokens.gates, parameters, rows)
-        store_gates(inputs.g, first, activate_tile(raw_gates, TILE, tokens.gates, parameters, rows))
-        barrier()
-        if rows > CHUNK:
-            fetch(raw_gates, g_at, tokens.gates.g, rows - CHUNK)
-        async_copy.commit_group()
-        async_copy.wait_group(1)
-        barrier()
-        find_norms(norms_in(stages, state.stage), inputs, tokens, raw_beta, rows, form.SOLVE_PARTS == 2)
-        in_bfloat16(values)
-        arrive(barriers.fed, state)
+        next_beta = load_betas(rows_on(beta_at, tokens.betas.beta, done), rows)
+        if rows < window.rows:
+            async_copy.wait_group(1)
+            barrier()
+            own = TokenParameters(parameters.log_rate, parameters.bias, raw_beta)
+            activate_chunk(stages, loaded.stage, tokens, own, rows + CHUNK, form)
+            arrive(barriers.fed, loaded)
         raw_beta, rows, count = next_beta, rows - CHUNK, count + 1
+
+
+@gluon.jit
+def activate_chunk(
+    stages: Stages, stage: gl.tensor, tokens: Tokens, parameters: TokenParameters, rows: gl.tensor, form: Form
+) -> None:
+    raw = raw_gates_in(stages, stage)
+    inputs = inputs_in(stages, stage)
+    first = activate_tile(raw, 0, tokens.gates, parameters, rows)
+    second = activate_tile(raw, TILE, tokens.gates, parameters, rows)
+    find_norms(norms_in(stages, stage), inputs, tokens, parameters.beta, rows, form.SOLVE_PARTS == 2)
+    barrier()
+    store_gates(inputs.g, first, second)
+    in_bfloat16(stages.v.index(stage))
 
 
 @gluon.jit
@@ -146,8 +134,9 @@ def decay_segments(
     spans, count, step = make_spans(), gl.to_tensor(0), gl.to_tensor(0)
     while step < workers.steps:
         segment = segment_from(workers, duty, step)
+        snapshot = snapshot_token(states, segment.extent)
         for n in range(segment.chunks):
-            state, halfway = state_at(barriers.fed, count + n), wants_halfway(states, segment, n)
+            state, halfway = state_at(barriers.fed, count + n), wants_halfway(states, segment, n, snapshot)
             inputs, targets = (
                 inputs_in(stages, state.stage),
                 targets_in(stages, state.stage, handed, duty.worker),
@@ -158,7 +147,7 @@ def decay_segments(
                 take_tile(inputs, 0, first_gates, spans),
                 take_tile(inputs, TILE, second_gates, spans),
             )
-            wait(barriers.summed, state_at(barriers.summed, count + n - 1))
+            wait(barriers.summed, state_at(barriers.summed, count + n + 1))
             barrier()
             decay_tiles(first, second, norms_in(stages, state.stage), products, targets, form, halfway)
             arrive(barriers.decayed, state)
@@ -187,9 +176,8 @@ def solve_segments(
             )
             wait(barriers.decayed, state)
             sum_products(products, norms, lower, targets, form)
-            arrive(barriers.summed, state)
-            keys = stacked(read_tile(targets.w.slice(0, TILE)), read_tile(targets.w.slice(TILE, TILE)))
-            solve_writes(lower, norms, keys, targets, form)
+            arrive(barriers.summed, state_at(barriers.summed, n))
+            solve_writes(lower, norms, waiting_keys(targets), targets, form)
             fence_async_shared()
             arrive(barriers.solved, state)
         step, count = segment.following, count + segment.chunks

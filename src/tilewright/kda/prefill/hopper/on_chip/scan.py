@@ -22,7 +22,7 @@ from tilewright.kda.prefill.hopper.segments import (
     take_state,
     wants_halfway,
 )
-from tilewright.kda.prefill.hopper.step import STATE, half_step, scan_chunk
+from tilewright.kda.prefill.hopper.step import STATE, half_step, scan_chunk_leanly
 from tilewright.kda.prefill.hopper.work_table import Duty, Workers, WorkerSegment, segment_from
 from tilewright.primitives.gluon import barrier, pinned, reinterpret
 from tilewright.primitives.pipeline import arrive, state_at, wait
@@ -55,7 +55,7 @@ def scan_segments(
                     states, segment.extent, cells_of(0, segment, DIM), first * CHUNK, snapshot, state
                 )
                 if form.HALFWAY:
-                    if wants_halfway(states, segment, first):
+                    if wants_halfway(states, segment, first, snapshot):
                         wait(barriers.solved, state_at(barriers.solved, count + first))
                         stage = state_at(barriers.solved, count + first).stage
                         record_halfway(
@@ -94,17 +94,24 @@ def scan_chunks(
     upper, lower = halves_of(state)
     for n in range(first, end):
         place = state_at(barriers.solved, count + n)
-        chunk, tile = operands_in(stages, place.stage, form), stages.v.index(place.stage)
         wait(barriers.solved, place)
-        upper = scan_chunk(upper, chunk, values_of(tile, 0), tile.slice(0, WIDTH, dim=1), False)
+        upper = step_half(upper, stages, place.stage, 0, form)
         # Without `pinned`, ptxas keeps every descriptor of the first half in a register for the second.
-        chunk = operands_in(stages, pinned(place.stage), form)
-        lower = scan_chunk(lower, chunk, values_of(tile, 1), tile.slice(WIDTH, WIDTH, dim=1), False)
+        lower = step_half(lower, stages, pinned(place.stage), 1, form)
         barrier()
-        output = tile.load(OUTPUT_ROWS)
+        output = stages.v.index(place.stage).load(OUTPUT_ROWS)
         arrive(barriers.scanned, place)
         store_output(output, out, workers, segment, n)
     return renamed(gl.join(upper, lower).permute(2, 0, 1).reshape(DIM, DIM), STATE)
+
+
+@gluon.jit
+def step_half(
+    state: gl.tensor, stages: Stages, stage: gl.tensor, HALF: gl.constexpr, form: Form
+) -> gl.tensor:
+    chunk, tile = operands_in(stages, stage, form), stages.v.index(stage)
+    output = tile.slice(HALF * WIDTH, WIDTH, dim=1)
+    return scan_chunk_leanly(state, chunk, stages.w_and_q.index(stage), values_of(tile, HALF), output)
 
 
 @gluon.jit

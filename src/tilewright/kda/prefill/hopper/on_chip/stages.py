@@ -5,7 +5,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.kda.intra_chunk.inputs import SharedInputs
+from tilewright.kda.common.arguments import Tokens
+from tilewright.kda.intra_chunk.inputs import GATES_SHARED, SharedInputs, allocate_gates
 from tilewright.kda.intra_chunk.norms import Norms, allocate_norms
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM, Form, OperandTargets
 from tilewright.kda.prefill.hopper.operands import FLAT, SWIZZLED, SharedOperands
@@ -14,7 +15,6 @@ from tilewright.primitives.gluon import reinterpret
 from tilewright.primitives.pipeline import allocate_barriers
 from tilewright.primitives.warp_matrices import RIGHT, TILE, WARPS, renamed
 
-STAGES = gl.constexpr(4)
 VALUES_SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 PACKED = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))
 PACKED_SHARED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -23,11 +23,12 @@ PACKED_SHARED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 class Stages(NamedTuple):
     """Each field has an axis of stages. The operands overwrite the inputs that they come from."""
 
-    q: gl.shared_memory_descriptor
+    w_and_q: gl.shared_memory_descriptor
+    """The place of w has first the input k, and then the keys decayed since the chunk's start."""
     k: gl.shared_memory_descriptor
     """First the activated gates, and then the operand k."""
-    w: gl.shared_memory_descriptor
-    """First the input k, then the keys decayed since the chunk's start, and last the operand w."""
+    raw_gates: gl.shared_memory_descriptor
+    """Gates of 16 bits land in `k`. Wider ones have two buffers of their own, in the place of a fifth stage."""
     v: gl.shared_memory_descriptor
     """First v, and then the output."""
     qk: gl.shared_memory_descriptor
@@ -45,16 +46,23 @@ class Barriers(NamedTuple):
     solved: gl.shared_memory_descriptor
     scanned: gl.shared_memory_descriptor
     summed: gl.shared_memory_descriptor
-    """These complete early in the solve, when the one buffer of `Products` is free again."""
+    """This one completes early in the solve, when the one buffer of `Products` is free again."""
 
 
 @gluon.jit
-def allocate_stages(dtype: gl.constexpr) -> Stages:
+def allocate_stages(tokens: Tokens) -> Stages:
+    GATE: gl.constexpr = tokens.gates.g.data.dtype.element_ty
+    STAGES: gl.constexpr = 5 if GATE.primitive_bitwidth == 16 else 4
+    k = gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, DIM], SWIZZLED)
+    if GATE.primitive_bitwidth == 16:
+        raw_gates = reinterpret(k, GATE, [STAGES, CHUNK, DIM], GATES_SHARED)
+    else:
+        raw_gates = allocate_gates(tokens, [2, CHUNK, DIM])
     return Stages(
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, DIM], SWIZZLED),
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, DIM], SWIZZLED),
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, DIM], SWIZZLED),
-        gl.allocate_shared_memory(dtype, [STAGES, CHUNK, DIM], VALUES_SHARED),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, 2 * CHUNK, DIM], SWIZZLED),
+        k,
+        raw_gates,
+        gl.allocate_shared_memory(tokens.k.data.dtype.element_ty, [STAGES, CHUNK, DIM], VALUES_SHARED),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], SWIZZLED),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], SWIZZLED),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], SWIZZLED),
@@ -64,25 +72,27 @@ def allocate_stages(dtype: gl.constexpr) -> Stages:
 
 
 @gluon.jit
-def allocate_role_barriers() -> Barriers:
+def allocate_role_barriers(STAGES: gl.constexpr) -> Barriers:
     return Barriers(
         allocate_barriers(STAGES, 1),
         allocate_barriers(STAGES, 1),
         allocate_barriers(STAGES, 1),
         allocate_barriers(STAGES, 1),
-        allocate_barriers(STAGES, 1),
+        allocate_barriers(1, 1),
     )
 
 
 @gluon.jit
 def inputs_in(stages: Stages, stage: gl.tensor) -> SharedInputs:
     """q and k as they were loaded, and the activated gates as `store_gates` packs them."""
-    dtype: gl.constexpr = stages.v.dtype
-    return SharedInputs(
-        reinterpret(stages.q.index(stage), dtype, [CHUNK, DIM], SWIZZLED),
-        reinterpret(stages.w.index(stage), dtype, [CHUNK, DIM], SWIZZLED),
-        reinterpret(stages.k.index(stage), gl.float16, [WARPS, CHUNK * DIM // WARPS], PACKED_SHARED),
-    )
+    both = reinterpret(stages.w_and_q.index(stage), stages.v.dtype, [2 * CHUNK, DIM], SWIZZLED)
+    gates = reinterpret(stages.k.index(stage), gl.float16, [WARPS, CHUNK * DIM // WARPS], PACKED_SHARED)
+    return SharedInputs(both.slice(CHUNK, CHUNK), both.slice(0, CHUNK), gates)
+
+
+@gluon.jit
+def raw_gates_in(stages: Stages, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    return stages.raw_gates.index(stage % 2 if stages.raw_gates.shape[0] == 2 else stage)
 
 
 @gluon.jit
@@ -103,9 +113,9 @@ def targets_in(stages: Stages, stage: gl.tensor, handed: gl.tensor, worker: gl.t
     """Shared memory has no room for the halfway operands. They go where a split worker would keep its map."""
     halfway = handed_state(handed, worker, DIM + stage * TILE, 0)
     return OperandTargets(
-        stages.q.index(stage),
+        stages.w_and_q.index(stage).slice(CHUNK, CHUNK),
         stages.k.index(stage),
-        stages.w.index(stage),
+        stages.w_and_q.index(stage).slice(0, CHUNK),
         stages.qk.index(stage),
         stages.solve.index(stage),
         stages.solve_rest.index(stage),
@@ -120,7 +130,11 @@ def operands_in(stages: Stages, stage: gl.tensor, form: Form) -> SharedOperands:
     solve = [stages.solve.index(stage)]
     if form.SOLVE_PARTS == 2:
         solve = [solve[0], stages.solve_rest.index(stage)]
-    q, k, w = stages.q.index(stage), stages.k.index(stage), stages.w.index(stage)
+    q, k, w = (
+        stages.w_and_q.index(stage).slice(CHUNK, CHUNK),
+        stages.k.index(stage),
+        stages.w_and_q.index(stage).slice(0, CHUNK),
+    )
     return SharedOperands(q, k, w, stages.decay.index(stage), stages.qk.index(stage), solve)
 
 

@@ -44,7 +44,7 @@ from tilewright.kda.prefill.hopper.work_table import (
 )
 from tilewright.primitives.gluon import barrier
 from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
-from tilewright.primitives.warp_matrices import TILE
+from tilewright.primitives.warp_matrices import TILE, as_right
 
 
 @gluon.jit
@@ -92,7 +92,7 @@ def kda_prepare(scratch: Scratch, tokens: Tokens, tables: Tables) -> None:
             sum_products(products, norms, lower, targets, scratch.form)
             drawing = draw_after(following, workers)
             parameters = load_parameters(tokens, window_of(following))
-            overshot = solve_writes(lower, norms, keys, targets, scratch.form)
+            overshot = solve_writes(lower, norms, as_right(keys), targets, scratch.form)
             gl.store(workers.sync_flags + OVERSHOT + word(item, WORKER), 1, overshot)
         else:
             fetch_inputs(inputs, tokens, window_of(following))

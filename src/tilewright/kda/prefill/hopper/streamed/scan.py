@@ -129,7 +129,7 @@ def scan_segment(
         if segment.writes:
             record_state(states, segment.extent, cells_of(duty.half, segment, WIDTH), token, snapshot, state)
             if scratch.form.HALFWAY:
-                if wants_halfway(states, segment, first):
+                if wants_halfway(states, segment, first, snapshot):
                     own = index_of(workers, duty.worker, segment.step + first)
                     chunk = operands_of(pipeline, scratch, count + first)
                     halfway = half_step(state, chunk, tile, targets_at(scratch, own, own))
@@ -161,7 +161,7 @@ def scan_chunks(
         chunk, tile = operands_of(pipeline, scratch, count), tile_of(pipeline, count, duty.half)
         wait(pipeline.full, state_at(pipeline.full, count))
         # Nothing is in flight, but ptxas cannot tell, and would put waits of its own in the step.
-        state = scan_chunk(warpgroup_mma_wait(0, deps=[state]), chunk, in_bfloat16(tile), tile, True)
+        state = scan_chunk(warpgroup_mma_wait(0, deps=[state]), chunk, in_bfloat16(tile), tile)
         barrier()
         scanned = pipeline.scanned.index(state_at(pipeline.scanned, count).stage)
         mbarrier.arrive(scanned)

@@ -13,7 +13,7 @@ from tilewright.kda.intra_chunk.inputs import Window
 from tilewright.kda.prefill.hopper import costs
 from tilewright.kda.prefill.hopper.operands import FLAT
 from tilewright.kda.prefill.hopper.sync_flags import LEAVERS, NEXT_WORK_INDEX
-from tilewright.kda.prefill.hopper.work_table import BATCH, ENTRY_WORDS, HEAD, ROWS, START, Workers
+from tilewright.kda.prefill.hopper.work_table import BATCH, ENTRY_WORDS, HEAD, KEY_START, ROWS, START, Workers
 from tilewright.primitives.gluon import from_lane
 
 PREPARERS = gl.constexpr(costs.PREPARERS)
@@ -74,9 +74,9 @@ def word(item: WorkItem, WORD: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def window_of(item: WorkItem) -> Window:
-    entry = gl.where(item.exists, item.entry, 0)
+    item = WorkItem(item.exists, gl.where(item.exists, item.entry, 0))
     return Window(
-        from_lane(entry, BATCH), from_lane(entry, START), from_lane(entry, ROWS), from_lane(entry, HEAD)
+        word(item, BATCH), word(item, START), word(item, ROWS), word(item, HEAD), word(item, KEY_START)
     )
 
 
