@@ -79,3 +79,13 @@ def any_lane(x: gl.tensor) -> gl.tensor:
 def prefetch(pointers: gl.tensor) -> None:
     """Starts to bring these addresses to L2."""
     gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def widened(x: gl.tensor) -> gl.tensor:
+    """`x` in float32. For the upper bf16 of a register, `.to` takes two instructions rather than one."""
+    if x.dtype == gl.bfloat16:
+        UNPACK: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return gl.inline_asm_elementwise(UNPACK, "=&r,=r,r", [x], gl.float32, True, 2)
+    else:
+        return x.to(gl.float32)

@@ -114,3 +114,10 @@ def scaled(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
         return gl.inline_asm_elementwise(MULTIPLY, "=r,r,r", pairs, gl.bfloat16, True, 2)
     else:
         return (x.to(gl.float32) * factor).to(gl.bfloat16)
+
+
+@gluon.jit
+def masked(x: gl.tensor, keep: gl.tensor) -> gl.tensor:
+    """`where(keep, x, 0)` for 16-bit elements, without taking their registers apart."""
+    mask = gl.where(keep, -1, 0).to(gl.int16)
+    return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [x, mask], x.dtype, True, 2)

@@ -81,8 +81,10 @@ def activate_gates(
         if gates.form == SOFTPLUS:
             lifted = softplus_base2(x * LOG2_E + bias * LOG2_E, tl.float32 == DTYPE) * (-rate * LIFT)
         else:
-            root = tl.rsqrt(1 + tl.exp2((x + bias) * (-rate * LOG2_E)))  # squared, a sigmoid with no division
-            lifted = root * (gates.lower_bound * LOG2_E * LIFT) * root
+            # A sigmoid times the bound, as the square of an inverse root, which needs no division.
+            slope, inverse = -rate * LOG2_E, tl.minimum(1 / (tl.abs(gates.lower_bound) * LOG2_E * LIFT), 1e30)
+            root = tl.rsqrt(tl.exp2(x * slope + bias * slope) * inverse + inverse)
+            lifted = root * -1.0 * root
     floor = tl.where(live, FLOOR * LIFT, 0.0).to(DTYPE)
     return tl.maximum(lifted.to(DTYPE), floor, propagate_nan=tl.PropagateNan.ALL)
 

@@ -13,6 +13,7 @@ from tilewright.kda.intra_chunk.slices import (
     CHUNK,
     DIM,
     GATES,
+    RAW_GATES,
     SLICE,
     Form,
     OperandTargets,
@@ -30,6 +31,7 @@ from tilewright.kda.intra_chunk.spans import (
     WHOLE,
     log_decay,
 )
+from tilewright.primitives.gluon import widened
 from tilewright.primitives.warp_matrices import (
     HALF,
     RIGHT,
@@ -101,7 +103,7 @@ def activate_tile(
 ) -> gl.tensor:
     """The gates of a `TokenTile`."""
     live = FIRST_ROW + gl.arange(0, TILE, gl.SliceLayout(1, GATES))[:, None] < rows
-    raw = g.slice(FIRST_ROW, TILE).load(GATES)
+    raw = renamed(widened(g.slice(FIRST_ROW, TILE).load(RAW_GATES)), GATES)
     return as_summands(
         activate_gates(gates, raw, rate_of(parameters.log_rate), parameters.bias, live, gl.float16)
     )

@@ -17,16 +17,12 @@ DIM, CHUNK, SLICE = gl.constexpr(plan.DIM), gl.constexpr(plan.CHUNK), gl.constex
 TOKEN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [1, 4], [1, 0]))
 SLICES = gl.constexpr(gl.BlockedLayout([1, 1, 8], [1, 8, 4], [4, 1, 1], [2, 1, 0]))
 """The same, with the warps as an axis."""
-GATES = gl.constexpr(
-    gl.DistributedLinearLayout(
-        [[0, 1], [0, 2], [1, 0], [8, 0]],
-        [[2, 0], [4, 0], [0, 4], [0, 8], [0, 16]],
-        [[0, 32], [0, 64]],
-        [],
-        [16, 128],
-    )
+GATE_LANES, GATE_WARPS = [[2, 0], [4, 0], [0, 4], [0, 8], [0, 16]], [[0, 32], [0, 64]]
+RAW_GATES, GATES = (
+    gl.constexpr(gl.DistributedLinearLayout(registers, GATE_LANES, GATE_WARPS, [], [16, 128]))
+    for registers in ([[0, 1], [0, 2], [1, 0], [8, 0]], [[1, 0], [0, 1], [0, 2], [8, 0]])
 )
-"""Gates are summed over tokens, so a thread holds pairs of those."""
+"""Gates are summed over tokens, so a thread holds pairs of those. They share a register once activated."""
 
 
 class OperandTargets(NamedTuple):

@@ -26,6 +26,7 @@ from tilewright.primitives.warp_matrices import (
     filled,
     halves,
     indices,
+    masked,
     read_column,
     read_row,
     read_shared,
@@ -209,7 +210,7 @@ def sandwich(
         b = read_shared(parts.index(n), RIGHT)
         if LEVEL > 0:
             _, i, j = indices(b)
-            b = gl.where((i ^ j) >> LEVEL == 1, b, 0.0).to(gl.float16)
+            b = masked(b, (i ^ j) >> LEVEL == 1)
         ab = dot(a.to(gl.float16), b, ab)
     return dot(ab.to(gl.float16), as_right(c.to(gl.float16)), acc)
 

@@ -62,6 +62,14 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
         copies += [(tokens.q, q, problem.heads, 1), (tokens.k, k, problem.heads, 1)]
         tokens = tokens._replace(q=_contiguous(q, 0, problem.heads), k=_contiguous(k, 0, problem.heads))
 
+    key_shape = (
+        problem.batch,
+        plan.workspace.width * CHUNK if plan.copies_keys else problem.tokens,
+        problem.heads,
+    )
+    maps = [_chunk_map(x, key_shape, DIM // WARPS.value) for x in (tokens.q, tokens.k)]
+    maps.append(_chunk_map(v, problem.out_shape[:3], WIDTH.value))
+
     units = bounds.multiprocessors * bounds.streamed
     parts = (
         min(max(units // 4, bounds.workers.least), bounds.workers.most) * bounds.split.most * bounds.streamed
@@ -87,7 +95,15 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
                 PDL=True,
             ),
             ON_CHIP(
-                bounds.multiprocessors * bounds.on_chip, tokens, v, out, states, handed, pass_, on_chip, form
+                bounds.multiprocessors * bounds.on_chip,
+                *maps,
+                tokens,
+                out,
+                states,
+                handed,
+                pass_,
+                on_chip,
+                form,
             ),
             PREPARE(PREPARERS * units, scratch, tokens, streamed),
             SCAN(max(units, 4 * parts), *scanned, pass_, streamed, 0),
@@ -116,6 +132,13 @@ def _tables(call: KdaCall, layout: TableLayout) -> Tables:
         sync_flags=call.scratch(torch.int32, layout.sync_flags),
         marks=call.scratch(torch.int32, layout.marks),
     )
+
+
+def _chunk_map(x: Strided, shape: tuple[int, ...], width: int) -> TensorMap:
+    """The view that `InputMaps` describes, of a tensor with this batch, tokens and heads."""
+    (batch, tokens, heads), strides = shape, [n * x.strides.vector.value for n in x.strides[:3]]
+    extents, box = (batch, heads, DIM // width, tokens, width), (1, 1, DIM // width, CHUNK, width)
+    return tensor_map(x.data, extents, (strides[0], strides[2], width, strides[1], 1), box)
 
 
 def _operand_map(call: KdaCall, plan: KdaHopperPlan, pitch_bytes: int, loaded_bytes: int) -> TensorMap:

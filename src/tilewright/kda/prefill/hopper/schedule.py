@@ -54,7 +54,6 @@ def kda_schedule(
     The first programs serve the on-chip schedule and the rest the streamed one, `SIZE` entries each. Every
     program makes the same choices for itself, so that none waits for another.
     """
-    pdl_launch_dependents(PDL)
     first = tl.cast(0, tl.int64)
     if pass_.first > 0:
         first = sequence_at(sequences, pass_.first, CHUNK)
@@ -63,10 +62,11 @@ def kda_schedule(
     if bounds.cutoff.least < bounds.cutoff.most:
         cutoff = choose_cutoff(sequences, pass_, first, count, heads, bounds)
 
-    index = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
-    is_on_chip, tables = tl.program_id(0) * SIZE < on_chip.words, on_chip
+    start, tables = tl.program_id(0) * SIZE, on_chip
+    is_on_chip = start < on_chip.words
     if not is_on_chip:
-        tables, index = streamed, index - on_chip.words.to(tl.int32)
+        start, tables = start - on_chip.words.to(tl.int32), streamed
+    index = start + tl.arange(0, SIZE)
     tl.store(tables.sync_flags + index, 0)
     width, load, absent = mark_line(sequences, pass_, first, count, tables, cutoff, is_on_chip)
     if is_on_chip:
@@ -74,8 +74,10 @@ def kda_schedule(
     else:
         workers = streamed_workers(tables, width, load, bounds)
     store_workers(workers, index)
+    # Not sooner: CTAs of preparation that start beside these programs end up unevenly spread, and 7% slower.
+    pdl_launch_dependents(PDL)
     tl.debug_barrier()  # the marks pass between threads
-    if tl.min(index) < workers.entries:
+    if start < workers.entries:
         fill_entries(
             sequences, states, pass_, Line(tables.marks, first, count, width), workers, index, copies_keys
         )

@@ -16,11 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM, OperandTargets
 from tilewright.kda.prefill.hopper.operands import WIDTH, SharedOperands
 from tilewright.primitives.gluon import barrier, pinned, reinterpret
-from tilewright.primitives.warp_matrices import renamed
+from tilewright.primitives.warp_matrices import masked
 
 STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM.value, 16]))
 TOKENS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK.value, 16]))
-READS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * CHUNK.value, 16]))
 LATE_ZERO = gl.constexpr("{ .reg .b32 t; mov.b32 t, %clock_hi; and.b32 $0, t, 0x80000000; }")
 """ptxas moves nothing across a read of the clock. It would put the decay before the products that hide it."""
 VALUE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -28,64 +27,40 @@ VALUE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 @gluon.jit
 def scan_chunk(
-    state: gl.tensor, chunk: SharedOperands, v: gl.shared_memory_descriptor, o: gl.shared_memory_descriptor
+    state: gl.tensor,
+    chunk: SharedOperands,
+    v: gl.shared_memory_descriptor,
+    o: gl.shared_memory_descriptor,
+    HURRIED: gl.constexpr,
 ) -> gl.tensor:
-    """The three equations of `operands.py`, transposed. Only `u` and the update depend on each other."""
+    """The three equations of `operands.py`, transposed. Only `u` and the update depend on each other.
+
+    A `HURRIED` step decays the state while the products read it, which takes 32 more registers.
+    """
+    state = warpgroup_mma_wait(0, deps=[state])  # nothing is in flight, but ptxas would add waits of its own
     zero = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
-    u = solved_values(chunk, v)
-    decay = chunk.decay.load(gl.SliceLayout(0, STATE))
+    u = zero
+    for n in gl.static_range(len(chunk.solve)):
+        u = warpgroup_mma(v.permute([1, 0]), chunk.solve[n].permute([1, 0]), u, use_acc=n > 0, is_async=True)
+    if HURRIED:
+        decay = chunk.decay.load(gl.SliceLayout(0, STATE))
     held = as_left(state, TOKENS)
     u = warpgroup_mma(held, chunk.w.permute([1, 0]), u, is_async=True)
     late_zero = gl.inline_asm_elementwise(LATE_ZERO, "=r", [], gl.float32, is_pure=False, pack=1)
     output = warpgroup_mma(held, chunk.q.permute([1, 0]), zero, use_acc=False, is_async=True)
-    state = gl.fma(state, decay[None, :], late_zero)
-    u = warpgroup_mma_wait(1, deps=[u])
+    if HURRIED:
+        state = gl.fma(state, decay[None, :], late_zero)
+        u = warpgroup_mma_wait(1, deps=[u])
+    else:
+        u, output, _ = warpgroup_mma_wait(0, deps=[u, output, held])
+        state = gl.fma(state, chunk.decay.load(gl.SliceLayout(0, STATE))[None, :], late_zero)
     output = warpgroup_mma(as_left(u, TOKENS), chunk.qk.permute([1, 0]), output, is_async=True)
     state = warpgroup_mma(as_left(u, STATE), chunk.k, state, is_async=True)
-    output, _ = warpgroup_mma_wait(1, deps=[output, held])
+    output = (
+        warpgroup_mma_wait(1, deps=[output, held])[0] if HURRIED else warpgroup_mma_wait(1, deps=[output])
+    )
     o.permute([1, 0]).store(output.to(o.dtype))
     return warpgroup_mma_wait(0, deps=[state])
-
-
-@gluon.jit
-def scan_chunk_leanly(
-    state: gl.tensor,
-    chunk: SharedOperands,
-    w_and_q: gl.shared_memory_descriptor,
-    v: gl.shared_memory_descriptor,
-    o: gl.shared_memory_descriptor,
-) -> gl.tensor:
-    """`scan_chunk`, with the same sums in the same order, for a warpgroup that shares its multiprocessor.
-
-    It takes longer, but fewer registers and less of the tensor cores: one product reads the state for both w
-    and q, and the decay waits until that has finished.
-    """
-    state = warpgroup_mma_wait(0, deps=[state])  # nothing is in flight, but ptxas cannot tell
-    u = solved_values(chunk, v)
-    held = as_left(state, READS)
-    u = warpgroup_mma_wait(0, deps=[u])
-    reads = renamed(gl.join(u, gl.zeros_like(u)).permute(0, 2, 1).reshape(WIDTH, 2 * CHUNK), READS)
-    reads = warpgroup_mma(held, w_and_q.permute([1, 0]), reads, is_async=True)
-    reads, _ = warpgroup_mma_wait(0, deps=[reads, held])
-    u, output = reads.reshape(WIDTH, 2, CHUNK).permute(0, 2, 1).split()
-    u, output = renamed(u, TOKENS), renamed(output, TOKENS)
-    # ptxas serialises all wgmmas if one accumulates into a part of another's registers.
-    output += gl.inline_asm_elementwise(LATE_ZERO, "=r", [], gl.float32, is_pure=False, pack=1)
-    state *= chunk.decay.load(gl.SliceLayout(0, STATE))[None, :]
-    output = warpgroup_mma(as_left(u, TOKENS), chunk.qk.permute([1, 0]), output, is_async=True)
-    state = warpgroup_mma(as_left(u, STATE), chunk.k, state, is_async=True)
-    output = warpgroup_mma_wait(1, deps=[output])
-    o.permute([1, 0]).store(output.to(o.dtype))
-    return warpgroup_mma_wait(0, deps=[state])
-
-
-@gluon.jit
-def solved_values(chunk: SharedOperands, v: gl.shared_memory_descriptor) -> gl.tensor:
-    """Starts `solve @ v`."""
-    u = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
-    for n in gl.static_range(len(chunk.solve)):
-        u = warpgroup_mma(v.permute([1, 0]), chunk.solve[n].permute([1, 0]), u, use_acc=n > 0, is_async=True)
-    return u
 
 
 @gluon.jit
@@ -129,9 +104,7 @@ def half_step(
 def clear_tail(tile: gl.shared_memory_descriptor, rows: gl.tensor) -> None:
     """What follows a sequence may be NaN, and 0 * NaN is NaN."""
     row = gl.arange(0, CHUNK, gl.SliceLayout(1, VALUE_ROWS))[:, None]
-    tile.store(gl.where(row < rows, tile.load(VALUE_ROWS), 0.0).to(tile.dtype))
-    fence_async_shared()
-    barrier()
+    tile.store(masked(tile.load(VALUE_ROWS), row < rows))
 
 
 @gluon.jit

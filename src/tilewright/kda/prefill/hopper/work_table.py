@@ -188,9 +188,7 @@ def fill_entries(
 
 
 @triton.jit
-def store_words(
-    workers: Workers, index: tl.tensor, FIRST: tl.constexpr, words: tl.tuple
-) -> None:
+def store_words(workers: Workers, index: tl.tensor, FIRST: tl.constexpr, words: tl.tuple) -> None:
     """Stores four adjacent words of each entry at once."""
     word, values = tl.arange(0, 4)[None, :], tl.zeros([index.shape[0], 4], tl.int32)
     for n in tl.static_range(4):

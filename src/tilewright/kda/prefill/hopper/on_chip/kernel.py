@@ -8,19 +8,21 @@ from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.common.states import States
 from tilewright.kda.intra_chunk.decays import allocate_products
 from tilewright.kda.intra_chunk.slices import Form
-from tilewright.kda.prefill.hopper.on_chip.prepare import decay_segments, feed_segments, solve_segments
+from tilewright.kda.prefill.hopper.on_chip.feed import InputMaps, feed_segments
+from tilewright.kda.prefill.hopper.on_chip.prepare import decay_segments, solve_segments
 from tilewright.kda.prefill.hopper.on_chip.scan import scan_segments
 from tilewright.kda.prefill.hopper.on_chip.stages import allocate_role_barriers, allocate_stages
 from tilewright.kda.prefill.hopper.sync_flags import NEXT_WORKER
 from tilewright.kda.prefill.hopper.work_table import WHOLE, Duty, Tables, load_workers
 from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
-from tilewright.primitives.strided import Strided
 
 
 @gluon.jit
 def kda_on_chip(
+    q_map: gl.tensor,
+    k_map: gl.tensor,
+    v_map: gl.tensor,
     tokens: Tokens,
-    v: Strided,
     out: gl.tensor,
     states: States,
     handed: gl.tensor,
@@ -44,7 +46,10 @@ def kda_on_chip(
     gl.warp_specialize(
         [
             (scan_segments, (stages, barriers, out, states, handed, pass_, workers, duty, form)),
-            (feed_segments, (stages, barriers, tokens, v, states, workers, duty, form)),
+            (
+                feed_segments,
+                (stages, barriers, InputMaps(q_map, k_map, v_map), tokens, states, workers, duty, form),
+            ),
             (decay_segments, (stages, barriers, products, states, handed, workers, duty, form)),
             (solve_segments, (stages, barriers, products, handed, workers, duty, form)),
         ],

@@ -22,7 +22,7 @@ from tilewright.kda.prefill.hopper.segments import (
     take_state,
     wants_halfway,
 )
-from tilewright.kda.prefill.hopper.step import STATE, half_step, scan_chunk_leanly
+from tilewright.kda.prefill.hopper.step import STATE, half_step, scan_chunk
 from tilewright.kda.prefill.hopper.work_table import Duty, Workers, WorkerSegment, segment_from
 from tilewright.primitives.gluon import barrier, pinned, reinterpret
 from tilewright.primitives.pipeline import arrive, state_at, wait
@@ -111,7 +111,7 @@ def step_half(
 ) -> gl.tensor:
     chunk, tile = operands_in(stages, stage, form), stages.v.index(stage)
     output = tile.slice(HALF * WIDTH, WIDTH, dim=1)
-    return scan_chunk_leanly(state, chunk, stages.w_and_q.index(stage), values_of(tile, HALF), output)
+    return scan_chunk(state, chunk, values_of(tile, HALF), output, False)
 
 
 @gluon.jit

@@ -23,8 +23,9 @@ PACKED_SHARED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 class Stages(NamedTuple):
     """Each field has an axis of stages. The operands overwrite the inputs that they come from."""
 
-    w_and_q: gl.shared_memory_descriptor
-    """The place of w has first the input k, and then the keys decayed since the chunk's start."""
+    q: gl.shared_memory_descriptor
+    w: gl.shared_memory_descriptor
+    """First the input k, then the keys decayed since the chunk's start, and last the operand w."""
     k: gl.shared_memory_descriptor
     """First the activated gates, and then the operand k."""
     raw_gates: gl.shared_memory_descriptor
@@ -39,8 +40,9 @@ class Stages(NamedTuple):
 
 
 class Barriers(NamedTuple):
-    """For each role, the barriers that complete when it has finished with a stage."""
+    """For TMA and for each role, the barriers that complete when it has finished with a stage."""
 
+    loaded: gl.shared_memory_descriptor
     fed: gl.shared_memory_descriptor
     decayed: gl.shared_memory_descriptor
     solved: gl.shared_memory_descriptor
@@ -59,7 +61,8 @@ def allocate_stages(tokens: Tokens) -> Stages:
     else:
         raw_gates = allocate_gates(tokens, [2, CHUNK, DIM])
     return Stages(
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, 2 * CHUNK, DIM], SWIZZLED),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, DIM], SWIZZLED),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, DIM], SWIZZLED),
         k,
         raw_gates,
         gl.allocate_shared_memory(tokens.k.data.dtype.element_ty, [STAGES, CHUNK, DIM], VALUES_SHARED),
@@ -78,6 +81,7 @@ def allocate_role_barriers(STAGES: gl.constexpr) -> Barriers:
         allocate_barriers(STAGES, 1),
         allocate_barriers(STAGES, 1),
         allocate_barriers(STAGES, 1),
+        allocate_barriers(STAGES, 1),
         allocate_barriers(1, 1),
     )
 
@@ -85,9 +89,10 @@ def allocate_role_barriers(STAGES: gl.constexpr) -> Barriers:
 @gluon.jit
 def inputs_in(stages: Stages, stage: gl.tensor) -> SharedInputs:
     """q and k as they were loaded, and the activated gates as `store_gates` packs them."""
-    both = reinterpret(stages.w_and_q.index(stage), stages.v.dtype, [2 * CHUNK, DIM], SWIZZLED)
+    q = reinterpret(stages.q.index(stage), stages.v.dtype, [CHUNK, DIM], SWIZZLED)
+    k = reinterpret(stages.w.index(stage), stages.v.dtype, [CHUNK, DIM], SWIZZLED)
     gates = reinterpret(stages.k.index(stage), gl.float16, [WARPS, CHUNK * DIM // WARPS], PACKED_SHARED)
-    return SharedInputs(both.slice(CHUNK, CHUNK), both.slice(0, CHUNK), gates)
+    return SharedInputs(q, k, gates)
 
 
 @gluon.jit
@@ -113,9 +118,9 @@ def targets_in(stages: Stages, stage: gl.tensor, handed: gl.tensor, worker: gl.t
     """Shared memory has no room for the halfway operands. They go where a split worker would keep its map."""
     halfway = handed_state(handed, worker, DIM + stage * TILE, 0)
     return OperandTargets(
-        stages.w_and_q.index(stage).slice(CHUNK, CHUNK),
+        stages.q.index(stage),
         stages.k.index(stage),
-        stages.w_and_q.index(stage).slice(0, CHUNK),
+        stages.w.index(stage),
         stages.qk.index(stage),
         stages.solve.index(stage),
         stages.solve_rest.index(stage),
@@ -131,9 +136,9 @@ def operands_in(stages: Stages, stage: gl.tensor, form: Form) -> SharedOperands:
     if form.SOLVE_PARTS == 2:
         solve = [solve[0], stages.solve_rest.index(stage)]
     q, k, w = (
-        stages.w_and_q.index(stage).slice(CHUNK, CHUNK),
+        stages.q.index(stage),
         stages.k.index(stage),
-        stages.w_and_q.index(stage).slice(0, CHUNK),
+        stages.w.index(stage),
     )
     return SharedOperands(q, k, w, stages.decay.index(stage), stages.qk.index(stage), solve)
 

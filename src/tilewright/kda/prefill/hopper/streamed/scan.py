@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.common.states import States, record_state, snapshot_token
@@ -126,6 +126,8 @@ def scan_segment(
         wait(pipeline.full, state_at(pipeline.full, count + first))
         if first == whole:
             clear_tail(tile, segment.rows - token)
+            fence_async_shared()
+            barrier()
         if segment.writes:
             record_state(states, segment.extent, cells_of(duty.half, segment, WIDTH), token, snapshot, state)
             if scratch.form.HALFWAY:
@@ -160,8 +162,7 @@ def scan_chunks(
     for count in range(first, end):
         chunk, tile = operands_of(pipeline, scratch, count), tile_of(pipeline, count, duty.half)
         wait(pipeline.full, state_at(pipeline.full, count))
-        # Nothing is in flight, but ptxas cannot tell, and would put waits of its own in the step.
-        state = scan_chunk(warpgroup_mma_wait(0, deps=[state]), chunk, in_bfloat16(tile), tile)
+        state = scan_chunk(state, chunk, in_bfloat16(tile), tile, True)
         barrier()
         scanned = pipeline.scanned.index(state_at(pipeline.scanned, count).stage)
         mbarrier.arrive(scanned)
