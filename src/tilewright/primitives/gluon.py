@@ -63,6 +63,13 @@ def pinned(indices: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def late_zero() -> gl.tensor:
+    """A float32 zero that ptxas cannot see through. It comes from the clock, across which nothing is moved."""
+    ZERO: gl.constexpr = "{ .reg .b32 t; mov.b32 t, %clock_hi; and.b32 $0, t, 0x80000000; }"
+    return gl.inline_asm_elementwise(ZERO, "=r", [], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def from_lane(x: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
     """Broadcasts one lane's int32 to its whole warp. ptxas then knows it to be uniform."""
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"

@@ -15,13 +15,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM, OperandTargets
 from tilewright.kda.prefill.hopper.operands import WIDTH, SharedOperands
-from tilewright.primitives.gluon import barrier, pinned, reinterpret
+from tilewright.primitives.gluon import barrier, late_zero, pinned, reinterpret
 from tilewright.primitives.warp_matrices import masked
 
 STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM.value, 16]))
 TOKENS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK.value, 16]))
-LATE_ZERO = gl.constexpr("{ .reg .b32 t; mov.b32 t, %clock_hi; and.b32 $0, t, 0x80000000; }")
-"""ptxas moves nothing across a read of the clock. It would put the decay before the products that hide it."""
 VALUE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -46,14 +44,14 @@ def scan_chunk(
         decay = chunk.decay.load(gl.SliceLayout(0, STATE))
     held = as_left(state, TOKENS)
     u = warpgroup_mma(held, chunk.w.permute([1, 0]), u, is_async=True)
-    late_zero = gl.inline_asm_elementwise(LATE_ZERO, "=r", [], gl.float32, is_pure=False, pack=1)
+    later = late_zero()  # or ptxas would put the decay before the products that hide it
     output = warpgroup_mma(held, chunk.q.permute([1, 0]), zero, use_acc=False, is_async=True)
     if HURRIED:
-        state = gl.fma(state, decay[None, :], late_zero)
+        state = gl.fma(state, decay[None, :], later)
         u = warpgroup_mma_wait(1, deps=[u])
     else:
         u, output, _ = warpgroup_mma_wait(0, deps=[u, output, held])
-        state = gl.fma(state, chunk.decay.load(gl.SliceLayout(0, STATE))[None, :], late_zero)
+        state = gl.fma(state, chunk.decay.load(gl.SliceLayout(0, STATE))[None, :], later)
     output = warpgroup_mma(as_left(u, TOKENS), chunk.qk.permute([1, 0]), output, is_async=True)
     state = warpgroup_mma(as_left(u, STATE), chunk.k, state, is_async=True)
     output = (

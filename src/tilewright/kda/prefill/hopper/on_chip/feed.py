@@ -34,7 +34,7 @@ from tilewright.kda.prefill.hopper.on_chip.stages import (
 from tilewright.kda.prefill.hopper.segments import prefetch_state
 from tilewright.kda.prefill.hopper.step import clear_tail, in_bfloat16
 from tilewright.kda.prefill.hopper.work_table import Duty, Workers, segment_from
-from tilewright.primitives.gluon import barrier, pinned, reinterpret, tma_load
+from tilewright.primitives.gluon import barrier, late_zero, pinned, reinterpret, tma_load
 from tilewright.primitives.pipeline import PipelineState, advance, arrive, state_at, wait
 from tilewright.primitives.strided import rows_on
 from tilewright.primitives.warp_matrices import TILE, WARPS
@@ -87,7 +87,10 @@ def feed_chunks(
         locate_betas(tokens, window),
     )
     key_head, first = window.head // tokens.group.to(gl.int32), load_parameters(tokens, window)
-    previous, raw_beta = state_at(barriers.fed, count + 2 * barriers.fed.shape[0] - 1), first.beta
+    # These loads end here. A wait for them in the loop would also wait for the next beta to come from DRAM.
+    log_rate, bias = first.log_rate + late_zero(), first.bias + late_zero()
+    previous = state_at(barriers.fed, count + 2 * barriers.fed.shape[0] - 1)
+    raw_beta = gl.zeros_like(first.beta)
     for done in range(0, window.rows + CHUNK, CHUNK):
         rows, state = window.rows - done, advance(previous, barriers.fed)
         if rows > 0:
@@ -116,7 +119,7 @@ def feed_chunks(
             wait(barriers.loaded, previous)
             async_copy.wait_group(1)
             barrier()
-            parameters = TokenParameters(first.log_rate, first.bias, raw_beta)
+            parameters = TokenParameters(log_rate, bias, raw_beta)
             activate_chunk(stages, previous.stage, tokens, parameters, rows + CHUNK, form)
             arrive(barriers.fed, previous)
         previous, raw_beta = state, next_beta
