@@ -24,7 +24,7 @@ from tilewright.kda.prefill.hopper.segments import (
 )
 from tilewright.kda.prefill.hopper.step import STATE, half_step, scan_chunk
 from tilewright.kda.prefill.hopper.work_table import Duty, Workers, WorkerSegment, segment_from
-from tilewright.primitives.gluon import barrier, pinned, reinterpret
+from tilewright.primitives.gluon import barrier, late_zero, pinned, reinterpret
 from tilewright.primitives.pipeline import arrive, state_at, wait
 from tilewright.primitives.warp_matrices import renamed
 
@@ -96,8 +96,8 @@ def scan_chunks(
         place = state_at(barriers.solved, count + n)
         wait(barriers.solved, place)
         upper = step_half(upper, stages, place.stage, 0, form)
-        # Without `pinned`, ptxas keeps every descriptor of the first half in a register for the second.
-        lower = step_half(lower, stages, pinned(place.stage), 1, form)
+        # Without the zero, ptxas keeps every descriptor of the first half in a register for the second.
+        lower = step_half(lower, stages, place.stage + late_zero().to(gl.int32, bitcast=True), 1, form)
         barrier()
         output = stages.v.index(place.stage).load(OUTPUT_ROWS)
         arrive(barriers.scanned, place)
