@@ -32,6 +32,7 @@ from tilewright.kda.intra_chunk.spans import (
     log_decay,
 )
 from tilewright.primitives.gluon import widened
+from tilewright.primitives.pipeline import PipelineState, wait
 from tilewright.primitives.warp_matrices import (
     HALF,
     RIGHT,
@@ -126,13 +127,20 @@ def decay_tiles(
     targets: OperandTargets,
     form: Form,
     halfway: gl.tensor,
+    summed: gl.shared_memory_descriptor | None = None,
+    turn: PipelineState | None = None,
 ) -> gl.tensor:
-    """Stores q, k and decay, and fills `products`. Returns the keys, decayed since their step's start."""
+    """Stores q, k and decay, and fills `products`. Returns the keys, decayed since their step's start.
+
+    If other warps sum the products, `summed` and `turn` say when they have finished with the last chunk's.
+    """
     centred = centred_log_decay(first)
     qk, kk = pairs_within(first, centred, form)
+    over_first, over_second = decay_over(first), decay_over(second)
+    if summed is not None:
+        wait(summed, turn)
     products.qk.first.store(qk)
     products.kk.first.store(kk)
-    over_first, over_second = decay_over(first), decay_over(second)
     first_keys = store_since(first, since_start(first, centred, form), 0, norms, targets, form)
     until_border = until_end(first, centred, over_first, form)
     at_border = scaled(first.k, until_border)

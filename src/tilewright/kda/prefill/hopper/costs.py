@@ -17,15 +17,15 @@ RING_SLACK, LONGEST_RING = 6, 32
 ANY_LENGTH = 1 << 30
 
 # Measured on an H100.
-ON_CHIP_START_US, ON_CHIP_STEP_US = 10.0, 2.4
+ON_CHIP_START_US, ON_CHIP_STEP_US = 14.0, 2.7
 """An on-chip worker's time to fill its pipeline, and to take a chunk."""
-STATE_STEPS = 2
-"""The on-chip steps that last as long as loading and storing a state."""
+FEWEST_STEPS = 4
+"""The on-chip steps that a short sequence counts for. A longer one hides all but one step of its state's time."""
 PREPARE_US, STATE_US = 2.15, 4.0
 """A multiprocessor's time to prepare a streamed chunk, and to load and store a state."""
 HALF_STEP_US, STEP_US = 0.475, 0.73
 """The time to scan a streamed chunk, for a CTA with half of the value channels and for one with all."""
-HALF_CHIP_US, CHIP_US = 0.031, 0.0265
+HALF_CHIP_US, CHIP_US = 0.031, 0.025
 """The least that the whole chip takes for one. Two CTAs that share a head both read its operands."""
 SCAN_MARGIN = 1.3
 """Workers need time in hand, to catch up after a late chunk."""
@@ -65,7 +65,7 @@ def bound_choices(problem: KdaProblem, width: int, multiprocessors: int) -> Boun
     """The bounds for workspace passes of `width` chunk indices."""
     heads, longest = problem.value_heads, min(cdiv(problem.tokens, CHUNK), width)
     if problem.packed and problem.sequences > 1:
-        always = ON_CHIP_START_US + longest * ON_CHIP_STEP_US <= START_US
+        always = longest <= 2 or _on_chip_wins(heads, longest, multiprocessors)
         cutoff = Range(ANY_LENGTH * always, ANY_LENGTH)
     else:
         segments = heads * min(problem.sequences, cdiv(width, longest))
@@ -85,6 +85,6 @@ def bound_choices(problem: KdaProblem, width: int, multiprocessors: int) -> Boun
 
 def _on_chip_wins(segments: int, chunks: int, multiprocessors: int) -> bool:
     """The comparison of `schedule.choose_cutoff`, for segments that all have this many chunks."""
-    on_chip = max(segments / multiprocessors, 1) * (chunks + STATE_STEPS) * ON_CHIP_STEP_US
+    on_chip = max(segments / multiprocessors, 1) * max(chunks + 1, FEWEST_STEPS) * ON_CHIP_STEP_US
     streamed = max(chunks * HALF_STEP_US, segments * (chunks * CHIP_US + 3 * STATE_US / multiprocessors))
     return ON_CHIP_START_US + on_chip <= START_US + streamed

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilewright.kda.common.workspace import Workspace, plan_workspace
 from tilewright.kda.intra_chunk.plan import CHUNK, DIM, why_not_tuned
-from tilewright.kda.prefill.hopper.costs import MAX_WORKERS, STATE_STEPS, Bounds, bound_choices
+from tilewright.kda.prefill.hopper.costs import FEWEST_STEPS, MAX_WORKERS, Bounds, bound_choices
 from tilewright.kda.problem import KdaProblem
 from tilewright.runtime.device import PROVEN, Device
 from tilewright.runtime.dispatch import Backend
@@ -22,7 +22,7 @@ LINE_WORDS = 32
 """The words in a cache line. A flag that many CTAs watch gets its own, or it can stall half the chip."""
 SYNC_WORDS = (5 + LINE_WORDS) * MAX_WORKERS
 """The words of the sync flags, not counting the one for each entry of the work table."""
-TABLE_BUDGET = 20 << 20
+TABLE_BUDGET = 24 << 20
 """The most that both schedules' tables take, for a budget's worth of chunks."""
 
 
@@ -84,7 +84,7 @@ def plan(problem: KdaProblem, device: Device) -> KdaHopperPlan:
         operands, scratch = workspace.operand_bytes - keys_offset, workspace.scratch_bytes - keys_offset
         workspace, keys_offset = replace(workspace, operand_bytes=operands, scratch_bytes=scratch), 0
     states_offset = round_up(workspace.scratch_bytes, SCRATCH_ALIGNMENT)
-    steps = workspace.width + STATE_STEPS * sequences
+    steps = workspace.width + (FEWEST_STEPS - 1) * sequences
     on_chip = _lay_out(problem.value_heads, sequences, steps * bounds.on_chip, states_offset + states_bytes)
     return KdaHopperPlan(
         solve_parts=parts,

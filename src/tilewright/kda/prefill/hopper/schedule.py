@@ -24,7 +24,7 @@ HALF_STEP_US, STEP_US = tl.constexpr(costs.HALF_STEP_US), tl.constexpr(costs.STE
 HALF_CHIP_US, CHIP_US = tl.constexpr(costs.HALF_CHIP_US), tl.constexpr(costs.CHIP_US)
 START_US, SCAN_MARGIN = tl.constexpr(costs.START_US), tl.constexpr(costs.SCAN_MARGIN)
 SPLIT_START_US, SPLIT_US = tl.constexpr(costs.SPLIT_START_US), tl.constexpr(costs.SPLIT_US)
-STATE_STEPS, PREPARERS = tl.constexpr(costs.STATE_STEPS), tl.constexpr(costs.PREPARERS)
+FEWEST_STEPS, PREPARERS = tl.constexpr(costs.FEWEST_STEPS), tl.constexpr(costs.PREPARERS)
 RING_SLACK, ANY_LENGTH = tl.constexpr(costs.RING_SLACK), tl.constexpr(costs.ANY_LENGTH)
 NEVER = tl.constexpr(1e30)
 
@@ -121,7 +121,9 @@ def choose_cutoff(
     )
 
     units = bounds.multiprocessors.to(tl.float32)
-    steps = tl.maximum((short.chunks + STATE_STEPS * short.segments) / units, short.longest + STATE_STEPS)
+    steps = tl.maximum(
+        tl.maximum(short.chunks + short.segments, FEWEST_STEPS * short.segments) / units, short.longest + 1
+    )
     whole = long.chunks * CHIP_US + 3 * long.segments * STATE_US / units  # a third of the chip scans
     streamed = START_US + tl.maximum(long.longest * HALF_STEP_US, whole)
     streamed = tl.minimum(streamed, tl.where(bounds.split.most > 0, split_us(long, units), NEVER))
@@ -155,7 +157,7 @@ def mark_line(
         n = start + tl.arange(0, SIZE)
         chunks, padded = chunks_of(sequences, pass_, first + n)
         taken = (n < count) & (chunks > 0) & ((chunks <= cutoff) == is_on_chip)
-        steps = tl.where(taken, chunks + is_on_chip.to(tl.int32) * STATE_STEPS, 0)
+        steps = tl.where(taken, tl.where(is_on_chip, tl.maximum(chunks + 1, FEWEST_STEPS), chunks), 0)
         ends = tl.minimum(width + tl.cumsum(steps), tables.capacity)
         tl.store(tables.marks + 1 + n, ends, n < count)
         width, segments, longest = tl.max(ends), segments + taken, tl.maximum(longest, steps)
@@ -251,9 +253,10 @@ def clear_unwritten(
 ) -> None:
     """Zeroes the rows of the sequences that are padding, and in the first pass those outside all sequences."""
     if sequences.cu_seqlens is not None:
-        if pass_.first == 0:
-            clear_rows(out, pitch, tl.cast(0, tl.int64), boundary(sequences, 0))
-            clear_rows(out, pitch, boundary(sequences, sequences.total), sequences.tokens)
+        start, end = boundary(sequences, 0), boundary(sequences, sequences.total)
+        if (pass_.first == 0) & (end - start < sequences.tokens):
+            for side in range(2):
+                clear_rows(out, pitch, side * end, tl.where(side == 0, start, sequences.tokens))
     if sequences.state_indices is not None:
         for n in range(padded.least, padded.most + 1):
             segment = segment_of(sequences, pass_, n, CHUNK)

@@ -33,25 +33,31 @@ def scan_chunk(
 ) -> gl.tensor:
     """The three equations of `operands.py`, transposed. Only `u` and the update depend on each other.
 
-    A `HURRIED` step decays the state while the products read it, which takes 32 more registers.
+    A `HURRIED` step decays the state while the products read it. Any other reads half of the keys at a time,
+    and decays afterwards, which saves 48 registers. The sums are the same, and in the same order.
     """
     state = warpgroup_mma_wait(0, deps=[state])  # nothing is in flight, but ptxas would add waits of its own
-    zero = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
-    u = zero
+    u = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
+    output = u
     for n in gl.static_range(len(chunk.solve)):
         u = warpgroup_mma(v.permute([1, 0]), chunk.solve[n].permute([1, 0]), u, use_acc=n > 0, is_async=True)
     if HURRIED:
         decay = chunk.decay.load(gl.SliceLayout(0, STATE))
-    held = as_left(state, TOKENS)
-    u = warpgroup_mma(held, chunk.w.permute([1, 0]), u, is_async=True)
-    later = late_zero()  # or ptxas would put the decay before the products that hide it
-    output = warpgroup_mma(held, chunk.q.permute([1, 0]), zero, use_acc=False, is_async=True)
-    if HURRIED:
+        held = as_left(state, TOKENS)
+        u = warpgroup_mma(held, chunk.w.permute([1, 0]), u, is_async=True)
+        later = late_zero()  # or ptxas would put the decay before the products that hide it
+        output = warpgroup_mma(held, chunk.q.permute([1, 0]), output, use_acc=False, is_async=True)
         state = gl.fma(state, decay[None, :], later)
         u = warpgroup_mma_wait(1, deps=[u])
     else:
-        u, output, _ = warpgroup_mma_wait(0, deps=[u, output, held])
-        state = gl.fma(state, chunk.decay.load(gl.SliceLayout(0, STATE))[None, :], later)
+        sides = state.reshape(WIDTH, 2, DIM // 2).permute(0, 2, 1).split()
+        for n in gl.static_range(2):
+            held = as_left(sides[n], TOKENS)
+            w, q = chunk.w.slice(n * DIM // 2, DIM // 2, dim=1), chunk.q.slice(n * DIM // 2, DIM // 2, dim=1)
+            u = warpgroup_mma(held, w.permute([1, 0]), u, is_async=True)
+            output = warpgroup_mma(held, q.permute([1, 0]), output, use_acc=n > 0, is_async=True)
+            u, output, _ = warpgroup_mma_wait(0, deps=[u, output, held])
+        state = gl.fma(state, chunk.decay.load(gl.SliceLayout(0, STATE))[None, :], late_zero())
     output = warpgroup_mma(as_left(u, TOKENS), chunk.qk.permute([1, 0]), output, is_async=True)
     state = warpgroup_mma(as_left(u, STATE), chunk.k, state, is_async=True)
     output = (

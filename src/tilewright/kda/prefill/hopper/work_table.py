@@ -5,7 +5,7 @@ each *worker*. A *segment* is the part of a worker's share that belongs to one h
 takes its segments from last to first, at one chunk a *step*. So where a cut divides a sequence, one worker
 scans the start first and hands over the state, and the next worker scans the rest last.
 
-On the chip, each sequence ends with a few empty steps, which stand for the time that its state takes.
+On the chip, each sequence ends with empty steps, which stand for the time that its state takes.
 
 `kda_schedule` writes all this into a table, where the other kernels find any step's work with one load.
 """

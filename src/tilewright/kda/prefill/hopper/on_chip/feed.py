@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from tilewright.kda.common.arguments import Tokens
 from tilewright.kda.common.states import States
@@ -96,7 +96,6 @@ def feed_chunks(
         if rows > 0:
             wait(barriers.scanned, PipelineState(state.stage, 1 - state.phase))
             loaded = barriers.loaded.index(state.stage)
-            fence_async_shared()
             mbarrier.expect(loaded, 3 * 2 * CHUNK * DIM)
             load_chunk(
                 maps.q, window.batch, key_head, window.key_start + done, loaded, stages.q.index(state.stage)

@@ -35,13 +35,13 @@ def kda_on_chip(
     A chunk stays in one stage of shared memory while four warpgroups take it in turn: one feeds, one decays,
     one solves and one scans. Only the first three know the gate. The scan gets the registers that they leave.
     """
+    stages, products = allocate_stages(tokens), allocate_products()
+    barriers = allocate_role_barriers(stages.v.shape[0])
     pdl_wait(True)
     pdl_launch_dependents(True)
     workers, worker = load_workers(tables), gl.atomic_add(tables.sync_flags + NEXT_WORKER, 1, sem="relaxed")
     if worker >= workers.total:
         return
-    stages, products = allocate_stages(tokens), allocate_products()
-    barriers = allocate_role_barriers(stages.v.shape[0])
     duty = Duty(worker, gl.to_tensor(WHOLE), gl.to_tensor(0))
     gl.warp_specialize(
         [
@@ -54,5 +54,5 @@ def kda_on_chip(
             (solve_segments, (stages, barriers, products, handed, workers, duty, form)),
         ],
         worker_num_warps=[4, 4, 4],
-        worker_num_regs=[72, 136, 80],
+        worker_num_regs=[72, 144, 88],
     )

@@ -53,9 +53,9 @@ def decay_segments(
                 take_tile(inputs, 0, first_gates, spans),
                 take_tile(inputs, TILE, second_gates, spans),
             )
-            wait(barriers.summed, summed)
             barrier()
-            decay_tiles(first, second, norms_in(stages, state.stage), products, targets, form, halfway)
+            norms = norms_in(stages, state.stage)
+            decay_tiles(first, second, norms, products, targets, form, halfway, barriers.summed, summed)
             arrive(barriers.decayed, state)
             state, summed = advance(state, barriers.fed), advance(summed, barriers.summed)
         step = segment.following

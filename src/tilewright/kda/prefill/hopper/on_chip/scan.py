@@ -2,6 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.common.states import States, record_state, snapshot_token
@@ -100,6 +101,7 @@ def scan_chunks(
         lower = step_half(lower, stages, place.stage + late_zero().to(gl.int32, bitcast=True), 1, form)
         barrier()
         output = stages.v.index(place.stage).load(OUTPUT_ROWS)
+        fence_async_shared()  # TMA overwrites the stage next
         arrive(barriers.scanned, place)
         store_output(output, out, workers, segment, n)
     return renamed(gl.join(upper, lower).permute(2, 0, 1).reshape(DIM, DIM), STATE)
