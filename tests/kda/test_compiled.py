@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 from tests.support import absent_gpu
 from tests.support.absent_gpu import compiles
 from tests.support.binaries import KIB, PRODUCTS, main_loop, spills
 from tests.support.cases import boundaries, decode, dense, raw_case, ready_case, run
 from tilewright.kda.dispatch import DECODE, PREFILL
-from tilewright.kda.prefill.hopper.schedule import PREPARERS
+from tilewright.kda.prefill.hopper.costs import PREPARERS
 from tilewright.runtime.device import SHARED_LIMITS
 
 HOPPER_SM_BYTES, CTA_RESERVED_BYTES = 228 * KIB, KIB
@@ -38,6 +38,7 @@ CALLS = {
     "fused": lambda: raw_case([100]),
     "fp16": lambda: raw_case([100], dtype=torch.float16),
     "served": served,
+    "served with a ready beta": lambda: served() | {"use_beta_sigmoid_in_kernel": False},
     "modelled": modelled,
 }
 
@@ -47,7 +48,18 @@ CALLS = {
 )
 @compiles
 def test_hopper_uses_wgmma_and_tma_and_keeps_its_state_in_registers(call):
-    _, prepare, scan, compose = build(CALLS[call](), "sm_90", "hopper")
+    *copies, _, on_chip, prepare, scan, compose = build(CALLS[call](), "sm_90", "hopper")
+    assert len(copies) == (3 if call == "modelled" else 0)
+    assert on_chip.shared_bytes <= SHARED_LIMITS["sm_90"]
+    assert on_chip.instructions["UTMALDG"] == 3  # each of q, k and v is one box
+    assert not on_chip.stale_descriptors
+    step = min((x for x in on_chip.loops if x["HGMMA"]), key=lambda x: x.total())
+    assert step["WARPGROUP"] < step["HGMMA"]  # serialised, they would have two each
+    assert step["R2UR"] < 10
+    assert not step["STL"]
+    # Later releases compute a few thread indices once for all four roles, and reload them.
+    assert step["LDL"] <= (0 if triton.__version__.startswith("3.6.") else 8)
+
     assert prepare.instructions["HMMA"]
     assert prepare.instructions["LDGSTS"]
     assert PREPARERS * (prepare.shared_bytes + CTA_RESERVED_BYTES) <= HOPPER_SM_BYTES

@@ -15,6 +15,7 @@ from tests.support.cases import DEVICE, boundaries
 
 triton = pytest.importorskip("triton")
 
+from tilewright.kda import trial
 from tilewright.kda.dispatch import PREFILL, describe
 from tilewright.kda.prefill.hopper import plan, sync_flags, work_table
 from tilewright.kda.prefill.hopper.costs import ANY_LENGTH, Range
@@ -141,6 +142,10 @@ def test_the_same_shapes_get_other_schedules_for_other_lengths():
     on_chip, streamed = schedule([2048, *[0] * 7], heads=32)
     assert streamed.sequences() == {0}
     assert 0 < streamed.workers.vacated < 132  # or nothing would be left to prepare
+
+
+def test_the_trial_runs_both_schedules():
+    assert all(x.workers.total for x in schedule(trial.LENGTHS, trial.HEADS))
 
 
 def test_padding_has_no_steps_and_its_output_is_cleared():

@@ -16,13 +16,18 @@ FUSED: dict[str, Any] = dict.fromkeys(
 """The options of a call that leaves the norm and both activations to the kernel."""
 
 
+HEADS, LENGTHS = 2, [357, 0, 33, *[1] * 13]
+"""The trial's batch. `hopper` streams the long sequence and scans the rest on the chip, so both are tried."""
+
+
 def trial_error(run: Callable[[KdaInputs[torch.Tensor], KdaOptions], Any], device: torch.device) -> float:
     """Ragged and empty sequences, with one head that forgets at once and one that hardly does."""
-    shapes = dict.fromkeys("qkvg", (1, 150, 2, 128)) | {"beta": (1, 150, 2), "dt_bias": (2, 128)}
+    rows = (1, sum(LENGTHS), HEADS)
+    shapes = dict.fromkeys("qkvg", (*rows, 128)) | {"beta": rows, "dt_bias": (HEADS, 128)}
     tensors: dict[str, Any] = dict(zip(shapes, normals(*shapes.values()), strict=True)) | {
         "A_log": torch.tensor([5.3, -5.0], device="cpu"),
-        "initial_state": normals((3, 2, 128, 128))[0].float(),
-        "cu_seqlens": torch.tensor([0, 117, 117, 150], device="cpu"),
+        "initial_state": normals((len(LENGTHS), HEADS, 128, 128))[0].float(),
+        "cu_seqlens": torch.tensor([0, *LENGTHS], device="cpu").cumsum(0),
     }
     tensors["dt_bias"] = tensors["dt_bias"].float()  # as in models, whose calls then share the binaries
     inputs = KdaInputs(**{name: x.to(device) for name, x in tensors.items()})

@@ -64,7 +64,7 @@ def pinned(indices: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def late_zero() -> gl.tensor:
-    """A float32 zero that ptxas cannot see through. It comes from the clock, across which nothing is moved."""
+    """A float32 zero that ptxas cannot see through. It comes from the clock, so nothing moves across it."""
     ZERO: gl.constexpr = "{ .reg .b32 t; mov.b32 t, %clock_hi; and.b32 $0, t, 0x80000000; }"
     return gl.inline_asm_elementwise(ZERO, "=r", [], gl.float32, is_pure=False, pack=1)
 

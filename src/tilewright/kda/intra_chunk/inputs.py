@@ -123,7 +123,7 @@ def locate(x: Strided, batch: gl.tensor, start: gl.tensor, head: gl.tensor) -> g
 
 @gluon.jit
 def fetch(buffer: gl.shared_memory_descriptor, source: gl.tensor, x: Strided, rows: gl.tensor) -> None:
-    """Starts to copy a chunk from where `locate` points. Rows past the sequence's end become zeros, unread."""
+    """Starts to copy a chunk from where `locate` points. It takes `rows`, and the rest become zeros."""
     VECTORS: gl.constexpr = in_vectors(x.strides.vector, x.data.dtype.element_ty)
     row, channel = coordinates(buffer.dtype, VECTORS)
     if VECTORS:

@@ -20,7 +20,7 @@ ANY_LENGTH = 1 << 30
 ON_CHIP_START_US, ON_CHIP_STEP_US = 14.0, 2.7
 """An on-chip worker's time to fill its pipeline, and to take a chunk."""
 FEWEST_STEPS = 4
-"""The on-chip steps that a short sequence counts for. A longer one hides all but one step of its state's time."""
+"""The on-chip steps that a short sequence counts for. In a longer one, the state adds only one step."""
 PREPARE_US, STATE_US = 2.15, 4.0
 """A multiprocessor's time to prepare a streamed chunk, and to load and store a state."""
 HALF_STEP_US, STEP_US = 0.475, 0.73

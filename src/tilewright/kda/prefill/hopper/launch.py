@@ -39,7 +39,7 @@ COMPOSE = Kernel(kda_compose, num_warps=8, num_stages=3, pdl=True)
 
 
 def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
-    """A kernel that the bounds rule out gets no programs. It is still compiled, so that no length compiles."""
+    """A kernel that the bounds rule out gets no programs. It is compiled, so that no later length must."""
     call, bounds = KdaCall.describe(problem), plan.bounds
     pitch, loaded = chunk_bytes(plan.solve_parts, plan.halfway), chunk_bytes(plan.solve_parts, False)
     form = Form(

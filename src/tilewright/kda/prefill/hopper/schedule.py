@@ -58,7 +58,7 @@ def kda_schedule(
     if pass_.first > 0:
         first = sequence_at(sequences, pass_.first, CHUNK)
     count = tl.minimum(sequences.total - first, pass_.end - pass_.first).to(tl.int32)
-    heads, cutoff = on_chip.heads.to(tl.int32), bounds.cutoff.least.to(tl.int32)
+    heads, cutoff = on_chip.heads.to(tl.int32), tl.cast(bounds.cutoff.least, tl.int32)
     if bounds.cutoff.least < bounds.cutoff.most:
         cutoff = choose_cutoff(sequences, pass_, first, count, heads, bounds)
 
@@ -120,7 +120,7 @@ def choose_cutoff(
         tl.max(short.segments) - short.segments, tl.max(short.chunks) - short.chunks, tl.max(short.longest)
     )
 
-    units = bounds.multiprocessors.to(tl.float32)
+    units = tl.cast(bounds.multiprocessors, tl.float32)
     steps = tl.maximum(
         tl.maximum(short.chunks + short.segments, FEWEST_STEPS * short.segments) / units, short.longest + 1
     )
@@ -173,14 +173,14 @@ def mark_line(
 def on_chip_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bounds) -> Workers:
     """No share is shorter than a sequence. So a state is handed on before the next worker wants it."""
     steps = tl.maximum(
-        tl.cdiv(load.chunks, bounds.multiprocessors.to(tl.int32)), tl.minimum(load.longest, width)
+        tl.cdiv(load.chunks, tl.cast(bounds.multiprocessors, tl.int32)), tl.minimum(load.longest, width)
     )
     return share_out(tables, load, steps, tl.cast(2, tl.int32), tl.cast(0, tl.int32), bounds)
 
 
 @triton.jit
 def streamed_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bounds) -> Workers:
-    units = bounds.multiprocessors.to(tl.int32)
+    units = tl.cast(bounds.multiprocessors, tl.int32)
     workers = 1 + tl.arange(0, SIZE)[None, :]
     halves = 2 - tl.arange(0, 2)[:, None]
     scanners, step_us = workers * (3 - halves), tl.where(halves == 1, HALF_STEP_US, STEP_US)
@@ -219,9 +219,9 @@ def share_out(
     total = tl.cdiv(load.chunks, tl.maximum(steps, 1))
     vacated = tl.where(split != 0, 0, total * (3 - halves))
     under_way = (
-        PREPARERS * tl.maximum(bounds.multiprocessors.to(tl.int32) - vacated, 0) // tl.maximum(total, 1)
+        PREPARERS * tl.maximum(tl.cast(bounds.multiprocessors, tl.int32) - vacated, 0) // tl.maximum(total, 1)
     )
-    ring = tl.minimum(under_way + RING_SLACK, bounds.longest_ring.to(tl.int32))
+    ring = tl.minimum(under_way + RING_SLACK, tl.cast(bounds.longest_ring, tl.int32))
     return Workers(
         total,
         steps,
@@ -244,14 +244,14 @@ def is_within(x: tl.tensor, bounds: Range) -> tl.tensor:
 
 @triton.jit
 def clamp(x: tl.tensor, bounds: Range) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, bounds.least.to(tl.int32)), bounds.most.to(tl.int32))
+    return tl.minimum(tl.maximum(x, tl.cast(bounds.least, tl.int32)), tl.cast(bounds.most, tl.int32))
 
 
 @triton.jit
 def clear_unwritten(
     sequences: Sequences, pass_: WorkspacePass, padded: Range, out: tl.tensor, pitch: tl.tensor
 ) -> None:
-    """Zeroes the rows of the sequences that are padding, and in the first pass those outside all sequences."""
+    """Zeroes the rows of sequences that are padding, and in the first pass those outside all sequences."""
     if sequences.cu_seqlens is not None:
         start, end = boundary(sequences, 0), boundary(sequences, sequences.total)
         if (pass_.first == 0) & (end - start < sequences.tokens):

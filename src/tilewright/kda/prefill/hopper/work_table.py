@@ -1,9 +1,9 @@
 """The work table: which chunks each scanning CTA takes, and when. Each of the two schedules has one.
 
-A schedule's chunks in a workspace pass, head after head, form one *line*. It is cut into equal shares, one for
-each *worker*. A *segment* is the part of a worker's share that belongs to one head of one sequence. A worker
-takes its segments from last to first, at one chunk a *step*. So where a cut divides a sequence, one worker
-scans the start first and hands over the state, and the next worker scans the rest last.
+A schedule's chunks in a workspace pass, head after head, form one *line*. It is cut into equal shares, one
+for each *worker*. A *segment* is the part of a worker's share that belongs to one head of one sequence. A
+worker takes its segments from last to first, at one chunk a *step*. So where a cut divides a sequence, one
+worker scans the start first and hands over the state, and the next worker scans the rest last.
 
 On the chip, each sequence ends with empty steps, which stand for the time that its state takes.
 
@@ -83,7 +83,7 @@ class Workers(NamedTuple):
     ring: tl.tensor
     """The places at the start of each worker's scratch that its chunks reuse, so that they stay in L2."""
     halves: tl.tensor
-    """The halves of the value channels in one scanning CTA. One half takes twice the CTAs, and steps faster."""
+    """The halves of the value channels in one scanning CTA. One takes twice the CTAs, and steps faster."""
     split: tl.tensor
     vacated: tl.tensor
     """The multiprocessors that preparation leaves to the scan. A split scan follows preparation instead."""

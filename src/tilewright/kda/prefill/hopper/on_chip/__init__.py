@@ -1,1 +1,1 @@
-"""The schedule for many sequences and heads: one CTA prepares and scans, and operands stay in shared memory."""
+"""The schedule for many sequences and heads: a CTA prepares and scans in its own shared memory."""

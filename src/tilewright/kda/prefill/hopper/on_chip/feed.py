@@ -41,7 +41,7 @@ from tilewright.primitives.warp_matrices import TILE, WARPS
 
 
 class InputMaps(NamedTuple):
-    """TMA views whose axes are batch, head, slice of the channels, token and channel. A box is a whole chunk."""
+    """TMA views whose axes are batch, head, slice of the channels, token and channel. A box is a chunk."""
 
     q: gl.tensor
     k: gl.tensor

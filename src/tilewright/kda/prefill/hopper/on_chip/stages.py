@@ -1,4 +1,4 @@
-"""The stages of shared memory in which a chunk turns from inputs into operands, and its values into outputs."""
+"""The stages of shared memory in which a chunk's inputs turn into operands, and its values into outputs."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Stages(NamedTuple):
     k: gl.shared_memory_descriptor
     """First the activated gates, and then the operand k."""
     raw_gates: gl.shared_memory_descriptor
-    """Gates of 16 bits land in `k`. Wider ones have two buffers of their own, in the place of a fifth stage."""
+    """Gates of 16 bits land in `k`. Wider ones have two buffers, which take the place of a fifth stage."""
     v: gl.shared_memory_descriptor
     """First v, and then the output."""
     qk: gl.shared_memory_descriptor

@@ -1,1 +1,1 @@
-"""The schedule for few long sequences: many CTAs prepare, and stream operands through L2 to those that scan."""
+"""The schedule for few long sequences: many CTAs prepare, and pass operands through L2 to the scan."""
