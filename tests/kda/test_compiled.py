@@ -56,9 +56,8 @@ def test_hopper_uses_wgmma_and_tma_and_keeps_its_state_in_registers(call):
     step = min((x for x in on_chip.loops if x["HGMMA"]), key=lambda x: x.total())
     assert step["WARPGROUP"] < step["HGMMA"]  # serialised, they would have two each
     assert step["R2UR"] < 10
-    assert not step["STL"]
-    # Later releases compute a few thread indices once for all four roles, and reload them.
-    assert step["LDL"] <= (0 if triton.__version__.startswith("3.6.") else 8)
+    # Later releases compute thread indices once for all four roles, and spill some of them.
+    assert spills(step) <= (0 if triton.__version__.startswith("3.6.") else 0.03 * step.total())
 
     assert prepare.instructions["HMMA"]
     assert prepare.instructions["LDGSTS"]

@@ -100,7 +100,7 @@ class LayerCases:
         head, results = self.x[:, :CHECKED_TOKENS], {}
         want = self.exact(head.float())
         for name, layer in self.layers.items():
-            error = relative_error(layer(self.x if name == OURS else head)[:, :CHECKED_TOKENS], want)
+            error = relative_error(layer(self.x)[:, :CHECKED_TOKENS], want)
             if error > LAYER_TOLERANCE:
                 raise WrongResult(f"the layer of {name} errs by {error:.1e}")
             us = timing.device_us(functools.partial(layer, self.x))
@@ -130,9 +130,10 @@ class LayerCases:
         want = _step(self.exact, self.x[:, head].float(), self.dy[:, head].float())()
         results = {}
         for name in self.layers.keys() - {"stock"}:
+            step = _step(self.layers[name], self.x, self.dy)
+            step()  # a peer that autotunes keeps the choice that it made on its first call
             got = _step(self.layers[name], self.x[:, head], self.dy[:, head])()
             errors = {"input gradient": require_close(got[0], want[0], LAYER_TOLERANCE)}
-            step = _step(self.layers[name], self.x, self.dy)
             us, figures = timing.device_us(step), {"peak_mib": timing.peak_mib(step)}
             results[name] = Measurement(us=us, errors=errors, figures=figures)
         return Row(

@@ -74,7 +74,7 @@ def kda_schedule(
     else:
         workers = streamed_workers(tables, width, load, bounds)
     store_workers(workers, index)
-    # Not sooner: CTAs of preparation that start beside these programs end up unevenly spread, and 7% slower.
+    # Not sooner: if preparation starts beside these programs, a whole streamed call is 5% slower.
     pdl_launch_dependents(PDL)
     tl.debug_barrier()  # the marks pass between threads
     if start < workers.entries:

@@ -54,5 +54,5 @@ def kda_on_chip(
             (solve_segments, (stages, barriers, products, handed, workers, duty, form)),
         ],
         worker_num_warps=[4, 4, 4],
-        worker_num_regs=[64, 144, 88],
+        worker_num_regs=[80, 144, 80],
     )
