@@ -6,7 +6,7 @@ Every call is checked before it is timed.
 import functools
 import importlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from tilewright.bench import peers, timing
 from tilewright.bench.checks import WrongResult
 from tilewright.bench.kda import TOLERANCE
 from tilewright.bench.report import OURS, Row, timed
-from tilewright.bench.workloads import SHAPES, Workload, errors, make_workload
-from tilewright.kda.api import chunk_kda, fused_recurrent_kda
+from tilewright.bench.workloads import Workload, errors, make_workload
+from tilewright.kda.api import fused_recurrent_kda
 from tilewright.kda.reference import recurrent_kda
 
 HEADS = 32
@@ -26,7 +26,7 @@ HEADS = 32
 def measure(device: torch.device) -> Iterator[Row]:
     suite = ServingCases(device, with_fla=peers.PEERS["fla"].installed())
     # Host times first: once the profiler has run, every launch is slower.
-    for part in (suite.host_times, suite.decode, suite.pool, suite.short_sequences):
+    for part in (suite.host_times, suite.decode, suite.short_sequences):
         yield from part()
 
 
@@ -60,20 +60,6 @@ class ServingCases:
                 steps = [[_checked(call, want) for call in rival] for rival in zip(*layers, strict=True)]
                 yield _row(f"decode, batch {batch}, states {layout}", timing.graph_us(steps))
 
-    def pool(self) -> Iterator[Row]:
-        workload = self._workload(SHAPES["h32_1x8192"][1])
-        plain, state = peers.tilewright(workload), workload.initial_state
-        want, pool, snapshots = plain(), state.repeat(8, 1, 1, 1), torch.empty_like(state)
-        vectors = {"state_indices": 5, "has_initial_state": True, "snapshot_offsets": 8128}
-        arguments = replace(workload, initial_state=pool).arguments()
-        arguments |= {name: torch.tensor([x], device=self.device) for name, x in vectors.items()}
-
-        def pooled() -> tuple[torch.Tensor, torch.Tensor]:
-            return chunk_kda(**arguments, snapshot_states=snapshots)[0], pool[5:6]
-
-        times = [timing.device_us(call, repeats=31) for call in (_checked(pooled, want), plain)]
-        yield _row("h32_1x8192 with a pool and a snapshot", times, rival="without")
-
     def short_sequences(self) -> Iterator[Row]:
         workload = self._workload([1 + n % 64 for n in range(256)])
         want = workload.solve()
@@ -106,5 +92,5 @@ def _checked(call: peers.Call, want: tuple[torch.Tensor, ...]) -> peers.Call:
     return call
 
 
-def _row(case: str, times: list[float], rival: str = "fla") -> Row:
-    return Row(table="KDA in a server", case={"case": case}, results=timed([OURS, rival], times))
+def _row(case: str, times: list[float]) -> Row:
+    return Row(table="KDA in a server", case={"case": case}, results=timed([OURS, "fla"], times))
