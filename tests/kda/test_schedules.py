@@ -13,6 +13,7 @@ from tests.support.cases import (
     assert_identical,
     assert_right,
     boundaries,
+    dense,
     oracle,
     raw_case,
     ready_case,
@@ -96,6 +97,18 @@ def test_on_the_chip_a_ragged_batch_records_its_states_and_updates_its_pool(
         (run(case, "hopper", state_indices=boundaries(*range(len(LENGTHS))))[0], case["initial_state"]),
         want[:2],
     )
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("cutoff", [0, ANY_LENGTH])
+@pytest.mark.parametrize("packed", [False, True])
+def test_inputs_whose_tokens_are_contiguous_are_copied_pass_by_pass(force, scratch_budget, cutoff, packed):
+    case = raw_case(LENGTHS, heads=3) if packed else dense(raw_case([150] * 3, heads=3))
+    want = run(case, "hopper")
+    force(cutoff=cutoff, workers=4)
+    scratch_budget(2 * 132 * plan.STATE_BYTES + plan.TABLE_BUDGET + (1 << 20))
+    strided = {name: case[name].movedim(1, -1).contiguous().movedim(-1, 1) for name in "qkv"}
+    assert_identical(run(case | strided, "hopper"), want)
 
 
 @pytest.mark.memcheck

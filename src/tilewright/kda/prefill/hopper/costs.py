@@ -60,6 +60,12 @@ class Bounds(NamedTuple):
     def streamed(self) -> bool:
         return self.cutoff.least < ANY_LENGTH
 
+    @property
+    def split_workers(self) -> int:
+        """The workers if sequences are split, each of which is four CTAs, or 0 if none can be."""
+        workers = min(max(self.multiprocessors // 4, self.workers.least), self.workers.most)
+        return workers if self.streamed and self.split.most else 0
+
 
 def bound_choices(problem: KdaProblem, width: int, multiprocessors: int) -> Bounds:
     """The bounds for workspace passes of `width` chunk indices."""

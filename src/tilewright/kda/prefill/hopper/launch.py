@@ -1,8 +1,11 @@
 """The `hopper` backend's launches. Each workspace pass is scheduled, and then both schedules run in turn."""
 
+from typing import NamedTuple
+
 import torch
 
-from tilewright.kda.common.arguments import KdaCall, schedule
+from tilewright.kda.common.arguments import KdaCall, Tokens, schedule
+from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.intra_chunk.plan import CHUNK, DIM, REGISTERS, one_anchor_serves
 from tilewright.kda.intra_chunk.slices import Form
 from tilewright.kda.prefill.hopper.copies import kda_copy
@@ -38,80 +41,89 @@ SCAN = Kernel(kda_scan, num_warps=4, maxnreg=168, pdl=True)
 COMPOSE = Kernel(kda_compose, num_warps=8, num_stages=3, pdl=True)
 
 
+class Copy(NamedTuple):
+    source: Strided
+    target: Buffer
+    heads: int
+    by_index: int
+
+
 def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
     """A kernel that the bounds rule out gets no programs. It is compiled, so that no later length must."""
     call, bounds = KdaCall.describe(problem), plan.bounds
-    pitch, loaded = chunk_bytes(plan.solve_parts, plan.halfway), chunk_bytes(plan.solve_parts, False)
+    one_anchor = one_anchor_serves(problem)
     form = Form(
-        **constants(
-            SOLVE_PARTS=plan.solve_parts, ONE_ANCHOR=one_anchor_serves(problem), HALFWAY=plan.halfway, APART=0
-        )
+        **constants(SOLVE_PARTS=plan.solve_parts, ONE_ANCHOR=one_anchor, HALFWAY=plan.halfway, APART=0)
     )
-    scratch = Scratch(call.scratch(torch.int8), form, **constants(CHUNK_BYTES=pitch, LOADED_BYTES=loaded))
+    tokens, v, copies = _plan_copies(call, plan)
     out, handed = call.outputs.out, call.scratch(torch.float32, plan.states_offset)
-    tokens, sequences, states = call.tokens(), call.sequences(), call.states(call.carry(plan.workspace))
+    sequences, states = call.sequences(), call.states(call.carry(plan.workspace))
     on_chip, streamed = _tables(call, plan.on_chip), _tables(call, plan.streamed)
-    scanned = (_operand_map(call, plan, pitch, loaded), *_token_maps(call), scratch, out, states, handed)
-    v, copies = call.strided("v"), []
+    scheduled = (bounds, on_chip, streamed, out, int(plan.copies_keys))
+    fed = (*_input_maps(problem, plan, tokens, v), tokens, out, states, handed)
+    launches = []
+    for pass_, _, _ in schedule(problem, plan.workspace):
+        width = pass_.end - pass_.first
+        launches += [
+            *(
+                COPY(x.heads * width, x.source, x.target, x.heads, sequences, pass_, x.by_index)
+                for x in copies
+            ),
+            SCHEDULE(
+                (on_chip.words + streamed.words) // SIZE.value, sequences, states, pass_, *scheduled, PDL=True
+            ),
+            ON_CHIP(bounds.multiprocessors * bounds.on_chip, *fed, pass_, on_chip, form),
+            *_stream(call, plan, form, tokens, pass_),
+        ]
+    return launches
+
+
+def _stream(
+    call: KdaCall, plan: KdaHopperPlan, form: Form, tokens: Tokens, pass_: WorkspacePass
+) -> list[Launch]:
+    """The streamed schedule's launches, with grids for the most workers that the device may choose."""
+    pitch, loaded = chunk_bytes(plan.solve_parts, plan.halfway), chunk_bytes(plan.solve_parts, False)
+    scratch = Scratch(call.scratch(torch.int8), form, **constants(CHUNK_BYTES=pitch, LOADED_BYTES=loaded))
+    tables, handed = _tables(call, plan.streamed), call.scratch(torch.float32, plan.states_offset)
+    maps = (_operand_map(call, plan, pitch, loaded), *_token_maps(call))
+    scanned = (
+        *maps,
+        scratch,
+        call.outputs.out,
+        call.states(call.carry(plan.workspace)),
+        handed,
+        pass_,
+        tables,
+    )
+    units, parts = plan.bounds.multiprocessors * plan.bounds.streamed, plan.bounds.split_workers
+    return [
+        PREPARE(PREPARERS * units, scratch, tokens, tables),
+        SCAN(max(units, 4 * parts), *scanned, 0),
+        COMPOSE(parts * (DIM // STATE_ROWS.value), handed, tables, PDL=True),
+        *([SCAN(2 * parts, *scanned, 1)] if parts else []),
+    ]
+
+
+def _plan_copies(call: KdaCall, plan: KdaHopperPlan) -> tuple[Tokens, Strided, list[Copy]]:
+    """The inputs as the kernels find them, and the copies that put them there."""
+    problem, tokens, v, copies = call.problem, call.tokens(), call.strided("v"), []
     if plan.copies_values:
-        copies.append((v, out, problem.value_heads, 0))
-        v = _contiguous(out, problem.tokens, problem.value_heads)
+        copies.append(Copy(v, call.outputs.out, problem.value_heads, by_index=0))
+        v = _contiguous(call.outputs.out, problem.tokens, problem.value_heads)
     if plan.copies_keys:
         size = plan.workspace.width * problem.heads * WIDE_BYTES
         q, k = (call.scratch(problem.specs.k.dtype, plan.keys_offset + n * size) for n in range(2))
-        copies += [(tokens.q, q, problem.heads, 1), (tokens.k, k, problem.heads, 1)]
+        copies += [Copy(tokens.q, q, problem.heads, by_index=1), Copy(tokens.k, k, problem.heads, by_index=1)]
         tokens = tokens._replace(q=_contiguous(q, 0, problem.heads), k=_contiguous(k, 0, problem.heads))
+    return tokens, v, copies
 
-    key_shape = (
-        problem.batch,
-        plan.workspace.width * CHUNK if plan.copies_keys else problem.tokens,
-        problem.heads,
-    )
-    maps = [_chunk_map(x, key_shape, DIM // WARPS.value) for x in (tokens.q, tokens.k)]
-    maps.append(_chunk_map(v, problem.out_shape[:3], WIDTH.value))
 
-    units = bounds.multiprocessors * bounds.streamed
-    parts = (
-        min(max(units // 4, bounds.workers.least), bounds.workers.most) * bounds.split.most * bounds.streamed
-    )
-    launches = []
-    for pass_, _, _ in schedule(problem, plan.workspace):
-        programs = (on_chip.words + streamed.words) // SIZE.value
-        for source, target, heads, by_index in copies:
-            launches.append(
-                COPY(heads * (pass_.end - pass_.first), source, target, heads, sequences, pass_, by_index)
-            )
-        launches += [
-            SCHEDULE(
-                programs,
-                sequences,
-                states,
-                pass_,
-                bounds,
-                on_chip,
-                streamed,
-                out,
-                int(plan.copies_keys),
-                PDL=True,
-            ),
-            ON_CHIP(
-                bounds.multiprocessors * bounds.on_chip,
-                *maps,
-                tokens,
-                out,
-                states,
-                handed,
-                pass_,
-                on_chip,
-                form,
-            ),
-            PREPARE(PREPARERS * units, scratch, tokens, streamed),
-            SCAN(max(units, 4 * parts), *scanned, pass_, streamed, 0),
-            COMPOSE(parts * (DIM // STATE_ROWS.value), handed, streamed, PDL=True),
-        ]
-        if parts:
-            launches.append(SCAN(2 * parts, *scanned, pass_, streamed, 1))
-    return launches
+def _input_maps(problem: KdaProblem, plan: KdaHopperPlan, tokens: Tokens, v: Strided) -> list[TensorMap]:
+    rows = plan.workspace.width * CHUNK if plan.copies_keys else problem.tokens
+    keys = [
+        _chunk_map(x, (problem.batch, rows, problem.heads), DIM // WARPS.value) for x in (tokens.q, tokens.k)
+    ]
+    return [*keys, _chunk_map(v, problem.out_shape[:3], WIDTH.value)]
 
 
 def _contiguous(data: Buffer, tokens: int, heads: int) -> Strided:

@@ -75,10 +75,8 @@ def plan(problem: KdaProblem, device: Device) -> KdaHopperPlan:
     copies_keys = min(problem.specs.q.vector_width, problem.specs.k.vector_width) == 1
     size = operand_bytes + copies_keys * 2 * WIDE_BYTES
     workspace = plan_workspace(problem, CHUNK, size, reserved=states_bytes + TABLE_BUDGET)
-    bounds, sequences = (
-        bound_choices(problem, workspace.width, units),
-        min(problem.sequences, workspace.width),
-    )
+    bounds = bound_choices(problem, workspace.width, units)
+    sequences = min(problem.sequences, workspace.width)
     keys_offset = workspace.operand_bytes // size * operand_bytes
     if not bounds.streamed:
         operands, scratch = workspace.operand_bytes - keys_offset, workspace.scratch_bytes - keys_offset

@@ -2,15 +2,16 @@
 
 A CTA only ever waits for one that is already running, so none can starve, whatever else shares the GPU:
 
-- A scan waits for chunks. It is launched only once every CTA of preparation has started.
-- A scan waits for a state from the worker before its own. Workers are drawn in order, by CTAs that run.
+- A streamed scan waits for chunks. It is launched only once every CTA of preparation has started.
+- Either schedule's scan waits for a state from the worker before its own.
+  Workers are drawn in order, by CTAs that run.
 - Preparation waits for room in a worker's ring, but only while that worker runs and waits for no state.
   Work indices are drawn in order, so the earliest that is unprepared never waits for a later one.
 
 A chunk and a handed state are published with a release, and taken with an acquire. Two orderings have no
 such pair:
 
-- The scan reads the work table, the cleared flags and the call's inputs before any `griddepcontrol.wait`.
+- The streamed scan reads its table, the cleared flags and the call's inputs before any `griddepcontrol.wait`.
   But every CTA of preparation waits before it launches its dependents. So before a scanning CTA starts,
   `kda_schedule` and all earlier work in the stream have completed, and their writes have been performed.
   The scan's first access is an acquire, so no later load is served by an older line of its L1.

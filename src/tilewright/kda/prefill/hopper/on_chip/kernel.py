@@ -42,17 +42,14 @@ def kda_on_chip(
     workers, worker = load_workers(tables), gl.atomic_add(tables.sync_flags + NEXT_WORKER, 1, sem="relaxed")
     if worker >= workers.total:
         return
-    duty = Duty(worker, gl.to_tensor(WHOLE), gl.to_tensor(0))
+    duty, maps = Duty(worker, gl.to_tensor(WHOLE), gl.to_tensor(0)), InputMaps(q_map, k_map, v_map)
     gl.warp_specialize(
         [
             (scan_segments, (stages, barriers, out, states, handed, pass_, workers, duty, form)),
-            (
-                feed_segments,
-                (stages, barriers, InputMaps(q_map, k_map, v_map), tokens, states, workers, duty, form),
-            ),
+            (feed_segments, (stages, barriers, maps, tokens, states, workers, duty, form)),
             (decay_segments, (stages, barriers, products, states, handed, workers, duty, form)),
             (solve_segments, (stages, barriers, products, handed, workers, duty, form)),
         ],
         worker_num_warps=[4, 4, 4],
-        worker_num_regs=[80, 144, 80],
+        worker_num_regs=[80, 144, 80],  # with fewer than 208 for the scan, ptxas serialises its wgmmas
     )

@@ -43,17 +43,13 @@ def decay_segments(
         snapshot = snapshot_token(states, segment.extent)
         for n in range(segment.chunks):
             halfway = wants_halfway(states, segment, n, snapshot)
-            inputs, targets = (
-                inputs_in(stages, state.stage),
-                targets_in(stages, state.stage, handed, duty.worker),
-            )
+            inputs = inputs_in(stages, state.stage)
+            targets = targets_in(stages, state.stage, handed, duty.worker)
             wait(barriers.fed, state)
             first_gates, second_gates = load_gates(inputs.g)
-            first, second = (
-                take_tile(inputs, 0, first_gates, spans),
-                take_tile(inputs, TILE, second_gates, spans),
-            )
-            barrier()
+            first = take_tile(inputs, 0, first_gates, spans)
+            second = take_tile(inputs, TILE, second_gates, spans)
+            barrier()  # the operands overwrite these inputs
             norms = norms_in(stages, state.stage)
             decay_tiles(first, second, norms, products, targets, form, halfway, barriers.summed, summed)
             arrive(barriers.decayed, state)
@@ -76,10 +72,8 @@ def solve_segments(
     while step < workers.steps:
         segment = segment_from(workers, duty, step)
         for _ in range(segment.chunks):
-            norms, targets = (
-                norms_in(stages, state.stage),
-                targets_in(stages, state.stage, handed, duty.worker),
-            )
+            norms = norms_in(stages, state.stage)
+            targets = targets_in(stages, state.stage, handed, duty.worker)
             wait(barriers.decayed, state)
             sum_products(products, norms, lower, targets, form)
             arrive(barriers.summed, first_state(False))
