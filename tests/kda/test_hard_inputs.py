@@ -33,9 +33,9 @@ def test_steep_gates_are_right(backend, gate):
     assert_right(case, run(case, backend))
 
 
-@pytest.mark.parametrize("lower_bound", [0.0, -6.9, -7.0, -100.0])
+@pytest.mark.parametrize("lower_bound", [0.0, -5.4, -5.5, -6.9, -100.0])
 def test_gates_at_their_bound_are_right(backend, lower_bound):
-    """Down to -6.9 one anchor serves a tile. Every other channel hardly forgets, so all pairs matter."""
+    """Down to -5.4 one anchor serves a tile. Every other channel hardly forgets, so all pairs matter."""
     case = raw_case([80], gate="bounded_slow") | {"lower_bound": lower_bound}
     case["g"][..., ::2], case["g"][..., 1::2] = 1e4, -10
     assert_right(case, run(case, backend))

@@ -22,7 +22,7 @@ from tilewright.kda.prefill.hopper.costs import ANY_LENGTH, Range
 from tilewright.kda.prefill.hopper.launch import COMPOSE, list_launches
 from tilewright.kda.prefill.hopper.streamed import compose
 from tilewright.kda.problem import KdaInputs, KdaOptions
-from tilewright.runtime.device import Device
+from tilewright.runtime.device import Device, default_device
 from tilewright.runtime.kernel import Launch
 from tilewright.runtime.program import link
 from tilewright.runtime.tensors import Buffer, cdiv
@@ -64,7 +64,7 @@ def schedule(lengths, heads=HEADS, tokens=None, slots=None, out=None, **bounds):
     spare = torch.empty(x.shape, dtype=x.dtype, device=DEVICE)
     inputs = [vectors.get(name, spare) for name in KdaInputs._fields]
     launch = Launch(kernel, programs, (*args[:-1], triton.language.constexpr(False)))
-    link([launch], torch.device(DEVICE))([*inputs, spare if out is None else out, None, None, None, scratch])
+    link([launch], default_device())([*inputs, spare if out is None else out, None, None, None, scratch])
     return [read_table(scratch, layout) for layout in (found.on_chip, found.streamed)]
 
 
@@ -172,5 +172,5 @@ def test_composing_passes_a_state_along_the_workers_of_its_sequence_until_one_ov
         heads=1, tokens=1, capacity=1, words=1, work_table=table, sync_flags=flags, marks=flags
     )
     launch = COMPOSE(9 * 128 // compose.STATE_ROWS.value, Buffer(0, torch.float32), tables, PDL=False)
-    link([launch], torch.device(DEVICE))([handed, torch.cat([words, words]).view(torch.uint8)])
+    link([launch], default_device())([handed, torch.cat([words, words]).view(torch.uint8)])
     torch.testing.assert_close(handed, want.float(), atol=1e-5, rtol=0)

@@ -11,11 +11,13 @@ CHUNK, REGISTERS = 32, 168
 """The tokens in a chunk, and the registers of each thread that prepares one."""
 ANCHOR_BITS = 7 * 23
 """The most bits of decay that one anchor spans: those of half a tile after its first token, for any gate."""
+TILE_BITS = 125
+"""The most bits of decay over a tile that has only one anchor. That decay must be a normal float32."""
 
 
 def one_anchor_serves(problem: KdaProblem) -> bool:
-    """Whether the gate's bound keeps a whole tile within `ANCHOR_BITS`. That holds down to -6.9."""
-    return problem.gate == Gate.BOUNDED and -problem.lower_bound / math.log(2) * (CHUNK // 2) <= ANCHOR_BITS
+    """Whether the gate's bound keeps a whole tile within `TILE_BITS`. That holds down to -5.4."""
+    return problem.gate == Gate.BOUNDED and -problem.lower_bound / math.log(2) * (CHUNK // 2) <= TILE_BITS
 
 
 def why_not_tuned(problem: KdaProblem) -> str | None:
