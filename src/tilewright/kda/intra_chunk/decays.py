@@ -28,7 +28,7 @@ from tilewright.kda.intra_chunk.spans import (
     SINCE_START,
     TO_LOWER_ANCHOR,
     UNTIL_END,
-    WHOLE,
+    WHOLE_TILE,
     log_decay,
 )
 from tilewright.primitives.gluon import widened
@@ -206,7 +206,7 @@ def centred_log_decay(tile: TokenTile) -> gl.tensor:
 @gluon.jit
 def decay_over(tile: TokenTile) -> gl.tensor:
     """The decay over the whole tile, repeated in every row."""
-    whole, _ = halves(decay(tile, WHOLE))
+    whole, _ = halves(decay(tile, WHOLE_TILE))
     return stacked(whole, whole)
 
 

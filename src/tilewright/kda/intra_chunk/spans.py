@@ -10,7 +10,7 @@ from tilewright.kda.common.gates import LIFT
 from tilewright.kda.intra_chunk.slices import SLICE, from_sums
 from tilewright.primitives.warp_matrices import HALF, MATRIX, TILE, dot, filled, read_shared
 
-SINCE_START, UNTIL_END, WHOLE, SINCE_ANCHOR, TO_LOWER_ANCHOR = (gl.constexpr(n) for n in range(5))
+SINCE_START, UNTIL_END, WHOLE_TILE, SINCE_ANCHOR, TO_LOWER_ANCHOR = (gl.constexpr(n) for n in range(5))
 """The spans of a token. Its anchor is the first token of its half. A span that runs backwards is negative."""
 SQUARE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=32, element_bitwidth=16, rank=2))
 
@@ -27,7 +27,7 @@ def make_spans() -> gl.shared_memory_descriptor:
     j = gl.arange(0, TILE, gl.SliceLayout(0, layout))[None, :]
     store_span(spans, SINCE_START, j <= i)
     store_span(spans, UNTIL_END, j > i)
-    store_span(spans, WHOLE, (i >= 0) & (j >= 0))
+    store_span(spans, WHOLE_TILE, (i >= 0) & (j >= 0))
     store_span(spans, SINCE_ANCHOR, (j <= i) & (j > i // HALF * HALF))
     store_span(spans, TO_LOWER_ANCHOR, (j > i).to(gl.int32) - (j > HALF).to(gl.int32))
     return spans

@@ -41,7 +41,7 @@ SCAN = Kernel(kda_scan, num_warps=4, maxnreg=168, pdl=True)
 COMPOSE = Kernel(kda_compose, num_warps=8, num_stages=3, pdl=True)
 
 
-class Copy(NamedTuple):
+class InputCopy(NamedTuple):
     source: Strided
     target: Buffer
     heads: int
@@ -104,16 +104,19 @@ def _stream(
     ]
 
 
-def _plan_copies(call: KdaCall, plan: KdaHopperPlan) -> tuple[Tokens, Strided, list[Copy]]:
+def _plan_copies(call: KdaCall, plan: KdaHopperPlan) -> tuple[Tokens, Strided, list[InputCopy]]:
     """The inputs as the kernels find them, and the copies that put them there."""
     problem, tokens, v, copies = call.problem, call.tokens(), call.strided("v"), []
     if plan.copies_values:
-        copies.append(Copy(v, call.outputs.out, problem.value_heads, by_index=0))
+        copies.append(InputCopy(v, call.outputs.out, problem.value_heads, by_index=0))
         v = _contiguous(call.outputs.out, problem.tokens, problem.value_heads)
     if plan.copies_keys:
         size = plan.workspace.width * problem.heads * WIDE_BYTES
         q, k = (call.scratch(problem.specs.k.dtype, plan.keys_offset + n * size) for n in range(2))
-        copies += [Copy(tokens.q, q, problem.heads, by_index=1), Copy(tokens.k, k, problem.heads, by_index=1)]
+        copies += [
+            InputCopy(tokens.q, q, problem.heads, by_index=1),
+            InputCopy(tokens.k, k, problem.heads, by_index=1),
+        ]
         tokens = tokens._replace(q=_contiguous(q, 0, problem.heads), k=_contiguous(k, 0, problem.heads))
     return tokens, v, copies
 

@@ -19,7 +19,7 @@ from tilewright.primitives.gluon import barrier, late_zero, pinned, reinterpret
 from tilewright.primitives.warp_matrices import masked
 
 STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM.value, 16]))
-TOKENS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK.value, 16]))
+BY_TOKEN = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK.value, 16]))
 VALUE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -37,13 +37,13 @@ def scan_chunk(
     and decays afterwards, which saves 48 registers. The sums are the same, and in the same order.
     """
     state = warpgroup_mma_wait(0, deps=[state])  # nothing is in flight, but ptxas would add waits of its own
-    u = gl.zeros([WIDTH, CHUNK], gl.float32, TOKENS)
+    u = gl.zeros([WIDTH, CHUNK], gl.float32, BY_TOKEN)
     output = u
     for n in gl.static_range(len(chunk.solve)):
         u = warpgroup_mma(v.permute([1, 0]), chunk.solve[n].permute([1, 0]), u, use_acc=n > 0, is_async=True)
     if HURRIED:
         decay = chunk.decay.load(gl.SliceLayout(0, STATE))
-        held = as_left(state, TOKENS)
+        held = as_left(state, BY_TOKEN)
         u = warpgroup_mma(held, chunk.w.permute([1, 0]), u, is_async=True)
         later = late_zero()  # or ptxas would put the decay before the products that hide it
         output = warpgroup_mma(held, chunk.q.permute([1, 0]), output, use_acc=False, is_async=True)
@@ -52,13 +52,13 @@ def scan_chunk(
     else:
         sides = state.reshape(WIDTH, 2, DIM // 2).permute(0, 2, 1).split()
         for n in gl.static_range(2):
-            held = as_left(sides[n], TOKENS)
+            held = as_left(sides[n], BY_TOKEN)
             w, q = chunk.w.slice(n * DIM // 2, DIM // 2, dim=1), chunk.q.slice(n * DIM // 2, DIM // 2, dim=1)
             u = warpgroup_mma(held, w.permute([1, 0]), u, is_async=True)
             output = warpgroup_mma(held, q.permute([1, 0]), output, use_acc=n > 0, is_async=True)
             u, output, _ = warpgroup_mma_wait(0, deps=[u, output, held])
         state = gl.fma(state, chunk.decay.load(gl.SliceLayout(0, STATE))[None, :], late_zero())
-    output = warpgroup_mma(as_left(u, TOKENS), chunk.qk.permute([1, 0]), output, is_async=True)
+    output = warpgroup_mma(as_left(u, BY_TOKEN), chunk.qk.permute([1, 0]), output, is_async=True)
     state = warpgroup_mma(as_left(u, STATE), chunk.k, state, is_async=True)
     output = (
         warpgroup_mma_wait(1, deps=[output, held])[0] if HURRIED else warpgroup_mma_wait(1, deps=[output])
