@@ -10,7 +10,7 @@ PYTEST := $(PYTHON) -m pytest -q
 PARALLEL := --numprocesses auto --dist worksteal
 ON_GPU := --require-gpu -rfEs --maxprocesses 16
 
-.PHONY: demo lint test test-gpu test-gpu-suite test-gpu-large test-gpu-memcheck
+.PHONY: demo lint test test-gpu test-gpu-kda test-gpu-suite test-gpu-large test-gpu-memcheck
 .NOTPARALLEL:
 
 demo: $(FOR_USE)
@@ -25,10 +25,13 @@ test: $(FOR_DEVELOPMENT)
 	$(PYTEST) $(PARALLEL) --maxprocesses 8 -m "not large"
 
 # What a change to a kernel must pass. Each part ends with its counts, and the reason for every skip.
-test-gpu: test-gpu-suite test-gpu-large test-gpu-memcheck
+test-gpu: test-gpu-kda test-gpu-suite test-gpu-large test-gpu-memcheck
+
+test-gpu-kda: $(FOR_DEVELOPMENT)
+	$(PYTEST) $(ON_GPU) $(PARALLEL) -m "not large" tests/kda
 
 test-gpu-suite: $(FOR_DEVELOPMENT)
-	$(PYTEST) $(ON_GPU) $(PARALLEL) -m "not large"
+	$(PYTEST) $(ON_GPU) $(PARALLEL) -m "not large" --ignore tests/kda
 
 # These need the GPU's memory to themselves.
 test-gpu-large: $(FOR_DEVELOPMENT)
