@@ -3,8 +3,7 @@
 A CTA only ever waits for one that is already running, so none can starve, whatever else shares the GPU:
 
 - A streamed scan waits for chunks. It is launched only once every CTA of preparation has started.
-- Either schedule's scan waits for a state from the worker before its own.
-  Workers are drawn in order, by CTAs that run.
+- Any scan waits for a state from the worker before its own. Workers are drawn in order, by CTAs that run.
 - Preparation waits for room in a worker's ring, but only while that worker runs and waits for no state.
   Work indices are drawn in order, so the earliest that is unprepared never waits for a later one.
 

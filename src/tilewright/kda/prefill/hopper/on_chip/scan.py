@@ -150,11 +150,8 @@ def record_halfway(
     snapshot: gl.tensor,
     form: Form,
 ) -> None:
-    chunk, targets, parts = (
-        operands_in(stages, stage, form),
-        targets_in(stages, stage, handed, worker),
-        halves_of(state),
-    )
+    chunk, targets = operands_in(stages, stage, form), targets_in(stages, stage, handed, worker)
+    parts = halves_of(state)
     for half in gl.static_range(2):
         halfway = half_step(parts[half], chunk, values_of(stages.v.index(stage), half), targets)
         record_state(

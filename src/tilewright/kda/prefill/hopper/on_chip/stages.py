@@ -135,11 +135,7 @@ def operands_in(stages: Stages, stage: gl.tensor, form: Form) -> SharedOperands:
     solve = [stages.solve.index(stage)]
     if form.SOLVE_PARTS == 2:
         solve = [solve[0], stages.solve_rest.index(stage)]
-    q, k, w = (
-        stages.q.index(stage),
-        stages.k.index(stage),
-        stages.w.index(stage),
-    )
+    q, k, w = stages.q.index(stage), stages.k.index(stage), stages.w.index(stage)
     return SharedOperands(q, k, w, stages.decay.index(stage), stages.qk.index(stage), solve)
 
 
