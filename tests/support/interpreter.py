@@ -4,11 +4,13 @@ import dataclasses
 import functools
 
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 
 def adjust():
     type_comparisons()
+    unwrap_tensors()
     patch_once_a_launch()
     # Without `debug`, the overflow checks are computed and then ignored.
     builder = interpreter.interpreter_builder
@@ -26,6 +28,17 @@ def type_comparisons():
         return result
 
     interpreter.InterpreterBuilder.binary_op = typed_binary_op
+
+
+def unwrap_tensors():
+    """In it, `CONSTANT * tensor` is a tensor inside a constant, which 3.8 refuses as an argument."""
+    to_tensor = TritonSemantic.to_tensor
+
+    def unwrapping(self, x, *args, **kwargs):
+        wrapped = isinstance(x, tl.constexpr) and isinstance(x.value, tl.tensor)
+        return to_tensor(self, x.value if wrapped else x, *args, **kwargs)
+
+    TritonSemantic.to_tensor = unwrapping
 
 
 def patch_once_a_launch():
