@@ -21,7 +21,7 @@ THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 DRAW = gl.constexpr("""{ .reg .pred p; .reg .b32 t; mov.b32 t, %tid.x; setp.lt.u32 p, t, $2; mov.b32 $0, 0;
 @p atom.relaxed.gpu.global.inc.u32 $0, [$1], 0x7fffffff; }""")
-"""ptxas would step an `add` into a sum over the warp, which waits for it at once."""
+"""ptxas would turn an `add` into a sum over the warp, which waits for it at once."""
 READ_ENTRY = gl.constexpr("""{ .reg .b32 t; .reg .b64 a; mov.b32 t, %laneid; and.b32 t, t, 15;
 mad.wide.u32 a, t, 4, $1; ld.global.cg.b32 $0, [a]; }""")
 
