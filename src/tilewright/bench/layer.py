@@ -7,8 +7,10 @@ import copy
 import functools
 import importlib
 import importlib.util
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +26,7 @@ from tilewright.short_conv.api import causal_conv1d
 
 WIDTH, HEADS, TOKENS, DOCUMENTS = 2304, 32, 8192, 64
 CHECKED_TOKENS = 1024
-"""The tokens that the float32 layer is run on. Without FLA it needs gigabytes for each thousand."""
+"""The tokens that the float32 layer is run on. It needs gigabytes for each thousand."""
 OP_TOLERANCE, LAYER_TOLERANCE = 3e-3, 2e-2
 
 
@@ -93,6 +95,9 @@ class LayerCases:
             self.layers = {OURS: accelerate(copy.deepcopy(stock.bfloat16())), "stock": stock}
             self.layers |= {"fla": FlaLayer(stock)} if with_fla else {}
             self.exact = copy.deepcopy(stock).float()
+        # The float32 layer keeps to transformers' own PyTorch code, since FLA would multiply in TF32.
+        eager = inspect.unwrap(kimi.chunk_kimi_delta_attention)
+        self.exact.forward = mock.patch.object(kimi, "chunk_kimi_delta_attention", eager)(self.exact.forward)
 
     @torch.no_grad()
     def prefill(self) -> Row:
