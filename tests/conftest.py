@@ -44,6 +44,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if "hopper" not in KERNELS["kda"] and item.get_closest_marker("hopper"):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+    items[:] = [item for item in items if not _has_no_per_head_form(item)]
+
+
+def _has_no_per_head_form(item):
+    markers = {marker.name for marker in item.iter_markers()}
+    return "per_head" in markers and markers & {"per_channel", "ampere", "blackwell"}
 
 
 def pytest_generate_tests(metafunc):
@@ -55,6 +61,15 @@ def pytest_generate_tests(metafunc):
         for argument, names in (("kernels", kernels), ("backend", [*kernels, "torch"])):
             if argument in metafunc.fixturenames:
                 metafunc.parametrize(argument, [marked(name) for name in names])
+    if metafunc.definition.get_closest_marker("both_gates"):
+        metafunc.parametrize("gate_form", ["per_channel", marked("per_head")], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def gate_form(request, monkeypatch):
+    form = getattr(request, "param", "per_channel")
+    monkeypatch.setattr("tests.support.cases.PER_HEAD", form == "per_head")
+    return form
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from tilewright.gemm.api import linear
 from tilewright.gemm.module import QuantizedLinear
 from tilewright.integrations.accelerate import accelerate
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
+from tilewright.kda.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tilewright.norms.api import rms_norm_gated
 from tilewright.quant import QuantizedTensor, from_mxfp4, quantize
 from tilewright.short_conv.api import causal_conv1d
@@ -34,11 +35,13 @@ __all__ = [
     "Snake",
     "accelerate",
     "causal_conv1d",
+    "chunk_gated_delta_rule",
     "chunk_kda",
     "conv1d",
     "conv_transpose1d",
     "epilogue",
     "from_mxfp4",
+    "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "linear",
     "ops",

@@ -8,8 +8,8 @@ triton = pytest.importorskip("triton")
 from tests.support import absent_gpu
 from tests.support.absent_gpu import compiles
 from tests.support.binaries import KIB, PRODUCTS, main_loop, spills
-from tests.support.cases import boundaries, decode, dense, raw_case, ready_case, run
-from tilewright.kda.dispatch import DECODE, PREFILL
+from tests.support.cases import boundaries, decode, dense, per_head, raw_case, ready_case, run
+from tilewright.kda.dispatch import DECODE, PER_HEAD_DECODE, PER_HEAD_PREFILL, PREFILL
 from tilewright.kda.prefill.hopper.costs import PREPARERS
 from tilewright.runtime.device import SHARED_LIMITS
 
@@ -17,7 +17,8 @@ HOPPER_SM_BYTES, CTA_RESERVED_BYTES = 228 * KIB, KIB
 
 
 def build(case, arch, backend):
-    return absent_gpu.build(PREFILL, lambda: run(case, "auto"), arch, backend)
+    dispatcher = PREFILL if case["g"].ndim == 4 else PER_HEAD_PREFILL
+    return absent_gpu.build(dispatcher, lambda: run(case, "auto"), arch, backend)
 
 
 def served():
@@ -77,6 +78,22 @@ def test_hopper_uses_wgmma_and_tma_and_keeps_its_state_in_registers(call):
 
 
 @pytest.mark.parametrize(
+    "call", ["fused", "fp16", pytest.param("served with a ready beta", marks=pytest.mark.sample)]
+)
+@compiles
+def test_with_a_gate_for_each_head_hopper_scans_on_the_raw_keys_in_one_kernel(call):
+    _, kernel, _ = build(per_head(CALLS[call]()), "sm_90", "hopper")
+    assert kernel.shared_bytes <= SHARED_LIMITS["sm_90"]
+    assert kernel.instructions["UTMALDG"]
+    assert kernel.instructions["UTMASTG"]
+    assert not kernel.stale_descriptors
+    for step in sorted((x for x in kernel.loops if x["HGMMA"]), key=lambda x: x.total())[:2]:
+        assert step["WARPGROUP"] < step["HGMMA"]
+        assert step["R2UR"] < 10
+        assert spills(step) <= 0.02 * step.total()
+
+
+@pytest.mark.parametrize(
     ("arch", "backend", "product"),
     [
         pytest.param("sm_80", "auto", "HMMA", marks=pytest.mark.sample),
@@ -104,9 +121,10 @@ def test_the_other_tuned_backends_scan_with_one_kind_of_product_and_no_spills(ar
 
 
 @pytest.mark.parametrize("arch", SHARED_LIMITS)
+@pytest.mark.parametrize("gated", [dict, per_head])
 @compiles
-def test_the_portable_kernels_use_tensor_cores_and_fit(arch):
-    for binary in build(raw_case([100]), arch, "triton"):
+def test_the_portable_kernels_use_tensor_cores_and_fit(arch, gated):
+    for binary in build(gated(raw_case([100])), arch, "triton"):
         assert any(binary.instructions[name] for name in PRODUCTS), binary.name
         assert binary.shared_bytes <= SHARED_LIMITS[arch]
         assert not any(map(spills, binary.loops)), binary.name
@@ -127,4 +145,6 @@ def test_decode_keeps_its_state_in_registers(arch, state_v_first):
     case = dense(raw_case([1, 1])) | {"state_v_first": state_v_first}
     [binary] = absent_gpu.build(DECODE, lambda: decode(case, "auto"), arch)
     assert binary.shared_bytes <= 4 * KIB
+    assert not spills(binary.instructions)
+    [binary] = absent_gpu.build(PER_HEAD_DECODE, lambda: decode(per_head(case), "auto"), arch)
     assert not spills(binary.instructions)

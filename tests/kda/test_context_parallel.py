@@ -7,9 +7,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import tilewright as tw
 from tests.kda.test_gradients import assert_gradients_close, cotangent, differentiate
-from tests.support.cases import DEVICE, PER_TOKEN, boundaries, dense, raw_case, ready_case, run
+from tests.support.cases import (
+    DEVICE,
+    PER_TOKEN,
+    boundaries,
+    dense,
+    per_head,
+    prefill_of,
+    raw_case,
+    ready_case,
+    run,
+)
 from tilewright.kda.reference import recurrent_kda
 
 if DEVICE == "cuda":  # every rank runs the kernels, on the same GPU
@@ -42,6 +51,11 @@ def stateless():
     return precise(dense(ready_case([190], gate="bounded_slow", **SIZES)) | {"initial_state": None})
 
 
+def gated_per_head():
+    case = per_head(raw_case([150, 0, 40], gate="bounded_slow", **SIZES))
+    return precise(case | {name: case[name][:, :, :1] for name in "qk"})
+
+
 CUTS = {1: [0, 190], 2: [0, 77, 190], 4: [0, 70, 70, 153, 190]}
 
 
@@ -54,7 +68,7 @@ def run_part(group, make_case, final, compiled=False):
         part["cu_seqlens"] = case["cu_seqlens"].clamp(start, end) - start
 
     def layer(part):
-        return tw.chunk_kda(**part, output_final_state=final, process_group=group)
+        return prefill_of(part)(**part, output_final_state=final, process_group=group)
 
     out, state = layer(part)
     cotangents = [cotangent(case["v"])[:, start:end], *([cotangent(state) / size] if final else [])]
@@ -79,7 +93,9 @@ def assert_parts_make_the_whole(parts, case, final):
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize(("make_case", "final"), [(ragged, True), (steep, True), (stateless, False)])
+@pytest.mark.parametrize(
+    ("make_case", "final"), [(ragged, True), (steep, True), (stateless, False), (gated_per_head, True)]
+)
 def test_ranks_give_the_results_and_gradients_of_the_whole(on_ranks, size, make_case, final):
     assert_parts_make_the_whole(on_ranks(size, run_part, make_case, final), make_case(), final)
 

@@ -1,4 +1,4 @@
-"""`fused_recurrent_kda` computes the same recurrence as `chunk_kda`."""
+"""Decode computes the same recurrence as prefill."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ from tests.support.cases import (
 )
 from tilewright.bench.workloads import GATES
 
-pytestmark = [pytest.mark.sample, pytest.mark.backends("portable")]
+pytestmark = [pytest.mark.sample, pytest.mark.backends("portable"), pytest.mark.both_gates]
 
 
 @pytest.mark.memcheck
@@ -42,6 +42,7 @@ def test_grouped_heads_and_negative_eigenvalues_are_right(backend):
     assert_right(case, decode(case, backend))
 
 
+@pytest.mark.per_channel
 def test_the_sixth_positional_argument_is_a_log(backend):
     case = dense(raw_case([2], dtype=torch.float32)) | {"initial_state": None}
     fused = dict.fromkeys(
@@ -51,6 +52,17 @@ def test_the_sixth_positional_argument_is_a_log(backend):
     out, state = tw.fused_recurrent_kda(*positional, **fused, backend=backend)
     assert state is None
     assert torch.equal(out, decode(case, backend)[0])
+
+
+def test_gated_deltanet_without_a_gate_or_beta_is_the_plain_delta_rule(backend):
+    case = dense(ready_case([3, 3], dtype=torch.float32))
+    plain = case | {"g": torch.zeros_like(case["beta"]), "beta": torch.ones_like(case["beta"])}
+    options = {name: case[name] for name in ("initial_state", "state_v_first")}
+    tokens = [case[name] for name in "qkv"]
+    assert_right(
+        plain,
+        tw.fused_recurrent_gated_delta_rule(*tokens, **options, output_final_state=True, backend=backend),
+    )
 
 
 def test_decode_continues_a_prefill(backend):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support.cases import DEVICE, boundaries, decode, dense, raw_case, run
+import tilewright as tw
+from tests.support.cases import DEVICE, boundaries, decode, dense, per_head, raw_case, run
 
 
 def zeros(*shape, **options):
@@ -16,7 +17,7 @@ def zeros(*shape, **options):
         (
             {"g": zeros(1, 20, 2)},
             ValueError,
-            r"g must have shape \[B, T, HV, K\] = \[1, 20, 2, 128\], got \[1, 20, 2\]",
+            r"g must have shape \[B, T, HV, K\], got \[1, 20, 2\]. .* call chunk_gated_delta_rule",
         ),
         ({"g": zeros(1, 19, 2, 128)}, ValueError, "g must have shape"),
         ({"q": zeros(20, 2, 128)}, ValueError, "q must have shape"),
@@ -69,7 +70,31 @@ def zeros(*shape, **options):
 )
 def test_a_wrong_argument_is_named(change, error, message):
     with pytest.raises(error, match=message):
-        run(raw_case([10, 10]) | change, "auto")
+        tw.chunk_kda(**raw_case([10, 10]) | change)
+
+
+@pytest.mark.parametrize("function", [tw.chunk_gated_delta_rule, tw.fused_recurrent_gated_delta_rule])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"g": zeros(1, 20, 2, 128)}, ValueError, r"g must have shape \[B, T, HV\], .* call \w+_kda"),
+        ({"g": zeros(1, 19, 2)}, ValueError, r"g must have shape \[B, T, HV\] = \[1, 20, 2\]"),
+        ({"g": [0.0]}, TypeError, "g must be a torch.Tensor"),
+        ({"beta": zeros(1, 20, 2, 128)}, ValueError, "beta must have shape"),
+        ({"dt_bias": zeros(2, 128)}, ValueError, r"dt_bias must have shape \[HV\] = \[2\]"),
+        ({"lower_bound": -5.0}, TypeError, "lower_bound"),
+        ({"head_first": True}, TypeError, "head_first"),
+    ],
+)
+def test_a_wrong_argument_of_gated_deltanet_is_named(function, change, error, message):
+    with pytest.raises(error, match=message):
+        function(**per_head(raw_case([10, 10])) | change)
+
+
+@pytest.mark.parametrize("name", ["gk", "gv"])
+def test_gated_deltanets_decode_refuses_a_gate_for_each_channel(name):
+    with pytest.raises(NotImplementedError, match=f"{name} is not supported"):
+        decode(per_head(raw_case([1])) | {name: zeros(1, 1, 2, 128)}, "auto")
 
 
 @pytest.mark.parametrize("call", [run, decode])

@@ -22,7 +22,7 @@ from tilewright.bench.workloads import GATES
 from tilewright.kda.reference import recurrent_kda
 from tilewright.runtime.cache import clear_caches
 
-pytestmark = [pytest.mark.backends("kda"), pytest.mark.gpu]
+pytestmark = [pytest.mark.backends("kda"), pytest.mark.gpu, pytest.mark.both_gates]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -185,7 +185,7 @@ def long_case(tokens, heads, packed_qkv):
         return torch.randn(1, tokens, *shape, device="cuda", dtype=torch.bfloat16)
 
     qkv = normal(3, heads, 128).unbind(2) if packed_qkv else [normal(heads, 128) for _ in range(3)]
-    return case | dict(zip(PER_TOKEN, (*qkv, normal(heads, 128), normal(heads)), strict=True))
+    return case | dict(zip(PER_TOKEN, (*qkv, normal(*case["g"].shape[2:]), normal(heads)), strict=True))
 
 
 @pytest.mark.large

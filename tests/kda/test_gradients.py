@@ -30,7 +30,7 @@ from tilewright.runtime.accuracy import relative_error
 from tilewright.runtime.cache import clear_caches
 
 # Every GPU backend has the same backward pass.
-pytestmark = [pytest.mark.backends("portable"), pytest.mark.sample]
+pytestmark = [pytest.mark.backends("portable"), pytest.mark.sample, pytest.mark.both_gates]
 
 TOLERANCE = {torch.bfloat16: 1.5e-2, torch.float16: 1.5e-2, torch.float32: 1e-4}
 REPEATED_KEY_TOLERANCE = {torch.bfloat16: 0.15, torch.float32: 1e-3}

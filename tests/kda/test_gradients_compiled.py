@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from tests.support import absent_gpu
 from tests.support.binaries import PRODUCTS
-from tests.support.cases import raw_case
+from tests.support.cases import per_head, raw_case
 from tilewright.kda.backward import dispatch
 from tilewright.kda.problem import KdaInputs, KdaOptions
 from tilewright.kda.trial import FUSED
@@ -46,6 +46,23 @@ def test_elsewhere_the_kernels_use_tensor_cores_and_fit(arch):
     for binary in build(raw_case([100], dims=(dim, dim)), arch):
         assert any(binary.instructions[name] for name in PRODUCTS), binary.name
         assert binary.shared_bytes <= SHARED_LIMITS[arch], binary.name
+
+
+@pytest.mark.parametrize(
+    ("arch", "dims", "dtype"),
+    [
+        ("sm_90", (128, 128), torch.bfloat16),
+        ("sm_86", (256, 32), torch.bfloat16),
+        ("gfx942", (256, 32), torch.float32),
+    ],
+    ids=str,
+)
+@absent_gpu.compiles
+def test_with_a_gate_for_each_head_the_kernels_use_tensor_cores_and_fit(arch, dims, dtype):
+    for binary in build(per_head(raw_case([100], dims=dims, dtype=dtype)), arch):
+        assert any(binary.instructions[name] for name in PRODUCTS), binary.name
+        assert binary.shared_bytes <= SHARED_LIMITS[arch], binary.name
+        assert not binary.stale_descriptors
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from tests.support.cases import (
     run,
 )
 
-pytestmark = pytest.mark.backends("kda")
+pytestmark = [pytest.mark.backends("kda"), pytest.mark.both_gates]
 
 SCALE = 128**-0.5
 REPEATED_KEY_TOLERANCE = 5e-2
@@ -34,6 +34,7 @@ def test_steep_gates_are_right(backend, gate):
 
 
 @pytest.mark.parametrize("lower_bound", [0.0, -5.4, -5.5, -6.9, -100.0])
+@pytest.mark.per_channel
 def test_gates_at_their_bound_are_right(backend, lower_bound):
     """Down to -5.4 one anchor serves a tile. Every other channel hardly forgets, so all pairs matter."""
     case = raw_case([80], gate="bounded_slow") | {"lower_bound": lower_bound}
@@ -54,6 +55,17 @@ def test_small_gates_survive_a_huge_one(backend, position):
     case = ready_case([48], heads=1)
     case["g"].fill_(-0.05)[:, position] = -1e30
     assert_right(case, run(case, backend))
+
+
+@pytest.mark.parametrize("resets", [1, 29])
+def test_a_small_gate_after_hard_resets_keeps_its_digits(backend, resets):
+    """One token writes and the rest only decay. So the last state, over the first, is that decay alone."""
+    case = ready_case([64], heads=1)
+    case["g"].fill_(-3e-3)[:, :resets] = -1e8
+    case["beta"][:, resets:] = 0
+    first, last = (run(rows(case, 0, end, None), backend)[1] for end in (resets, 64))
+    found = (last * first).sum() / first.square().sum()
+    assert found.log().item() / (64 - resets) == pytest.approx(-3e-3, rel=1e-2)
 
 
 def test_a_tiny_softplus_times_a_large_rate_still_decays(backend):
@@ -114,7 +126,9 @@ def test_a_repeated_key_with_beta_near_two_stays_right(backend, kind):
 @pytest.mark.parametrize("kind", ["one_hot", "dense"])
 def test_the_tuned_backends_owe_that_to_no_lucky_rounding(kind, beta):
     case = repeated_key(2048, unit_key(kind), beta)
-    for backend in set(KERNELS["kda"]) - {"triton"}:
+    for backend in set(KERNELS["kda"]) & (
+        {"hopper"} if case["g"].ndim == 3 else {"hopper", "ampere", "blackwell"}
+    ):
         assert_right(case, run(case, backend), REPEATED_KEY_TOLERANCE)
 
 

@@ -4,18 +4,19 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-import tilewright as tw
 from tests.support.cases import (
     DEVICE,
     assert_identical,
     assert_passes_opcheck,
     boundaries,
     decode,
+    decode_of,
+    prefill_of,
     raw_case,
     run,
 )
 
-pytestmark = pytest.mark.backends("kda")
+pytestmark = [pytest.mark.backends("kda"), pytest.mark.both_gates]
 
 
 @pytest.mark.parametrize("history", [False, True])
@@ -46,9 +47,9 @@ def test_opcheck_passes_for_decode(pooled):
 
 def test_a_compiled_step_updates_the_callers_buffers():
     def serve(case):
-        first, _ = tw.chunk_kda(**case)
+        first, _ = prefill_of(case)(**case)
         token = {name: x for name, x in case.items() if name != "out" and "snapshot" not in name}
-        return first + tw.fused_recurrent_kda(**token)[0]
+        return first + decode_of(case)(**token)[0]
 
     torch.compiler.reset()
     compiled = torch.compile(serve, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
@@ -59,10 +60,11 @@ def test_a_compiled_step_updates_the_callers_buffers():
 
 
 def test_a_compiled_call_with_flas_defaults_is_one_graph():
-    tensors = [raw_case([20])[name] for name in ("q", "k", "v", "g", "beta")]
+    case = raw_case([20])
+    tensors = [case[name] for name in ("q", "k", "v", "g", "beta")]
 
     def layer(*tensors):
-        return tw.chunk_kda(*tensors, use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True)[0]
+        return prefill_of(case)(*tensors, use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True)[0]
 
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(*tensors), layer(*tensors))
 
@@ -77,7 +79,7 @@ def test_a_gradient_through_a_buffer_is_refused_before_anything_is_written():
 
 def test_a_compiled_call_is_one_graph_for_any_length():
     def layer(case):
-        out, state = tw.chunk_kda(**case, output_final_state=True)
+        out, state = prefill_of(case)(**case, output_final_state=True)
         return out * 2, state
 
     torch.compiler.reset()

@@ -1,11 +1,10 @@
-"""Every argument of `chunk_kda` means what it means in FLA, on every backend."""
+"""Every argument of both prefills means what it means in FLA, on every backend."""
 
 import itertools
 
 import pytest
 import torch
 
-import tilewright as tw
 from tests.support.cases import (
     DEVICE,
     PER_TOKEN,
@@ -14,6 +13,7 @@ from tests.support.cases import (
     assert_right,
     dense,
     oracle,
+    prefill_of,
     raw_case,
     ready_case,
     rows,
@@ -21,7 +21,7 @@ from tests.support.cases import (
 )
 from tilewright.bench.workloads import GATES
 
-pytestmark = pytest.mark.backends("kda")
+pytestmark = [pytest.mark.backends("kda"), pytest.mark.both_gates]
 
 RAGGED = [70, 1, 0, 64, 17]
 
@@ -57,7 +57,7 @@ def test_float64_stays_float64():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    "dims", [(1, 1), (16, 16), (64, 64), (60, 100), (128, 256), (256, 32), (256, 256)], ids=str
+    "dims", [(1, 1), (16, 16), (64, 64), (60, 100), (96, 192), (128, 256), (256, 32), (256, 256)], ids=str
 )
 @pytest.mark.backends("portable")
 def test_any_head_size_is_right(backend, dims, dtype):
@@ -78,7 +78,7 @@ def test_dense_batches_are_right(backend, length):
 
 def test_the_defaults_are_a_zero_state_and_no_final_one(backend):
     case = {name: dense(ready_case([50, 50]))[name] for name in PER_TOKEN}
-    out, state = tw.chunk_kda(*case.values(), backend=backend)
+    out, state = prefill_of(case)(*case.values(), backend=backend)
     assert state is None
     assert_close(out, oracle(case)[0], 5e-3, head_axis=2)
 
@@ -124,10 +124,12 @@ def test_a_missing_gate_parameter_is_zero(backend, gate, missing):
 
 def test_gate_parameters_are_ignored_without_the_fused_gate(backend):
     case = ready_case([40])
-    ignored = {"A_log": torch.ones(7), "dt_bias": torch.ones(3), "lower_bound": -5.0}
+    ignored = {"A_log": torch.ones(7), "dt_bias": torch.ones(3)}
+    ignored |= {"lower_bound": -5.0} if case["g"].ndim == 4 else {}
     assert_identical(run(case | ignored, backend), run(case, backend))
 
 
+@pytest.mark.per_channel
 def test_a_bound_beyond_flas_safe_range_is_right(backend):
     case = raw_case([70], gate="bounded_fast") | {"lower_bound": -40.0}
     assert_right(case, run(case, backend, safe_gate=True))
@@ -155,12 +157,12 @@ def test_mixed_dtypes_give_qs_dtype():
 def test_hints_change_nothing(backend):
     case = raw_case([70, 9], gate="bounded_slow")
     hints = {
-        "safe_gate": True,
         "disable_recompute": True,
         "use_graph": True,
         "max_num_seqs": 2,
         "chunk_size": 32,
     }
+    hints |= {"safe_gate": True} if case["g"].ndim == 4 else {"chunk_indices": torch.zeros(3, 2)}
     hinted = run(case, backend, cu_seqlens_cpu=case["cu_seqlens"].cpu(), batch_invariant=True, **hints)
     assert_identical(hinted, run(case, backend))
 

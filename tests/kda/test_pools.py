@@ -20,7 +20,7 @@ from tests.support.cases import (
     run,
 )
 
-pytestmark = pytest.mark.backends("kda")
+pytestmark = [pytest.mark.backends("kda"), pytest.mark.both_gates]
 
 
 @pytest.fixture(
@@ -107,7 +107,9 @@ def strided(v):
     return v.new_empty(*v.shape[:3], 2 * v.shape[3] + 1)[..., 1::2]
 
 
-@pytest.mark.parametrize("target", [plain, strided, "v", "q", "g"])
+@pytest.mark.parametrize(
+    "target", [plain, strided, "v", "q", pytest.param("g", marks=pytest.mark.per_channel)]
+)
 def test_out_receives_the_output(call, target):
     case = raw_case([20, 3]) | {"cu_seqlens": boundaries(0, 17, 20)}
     want = call(case)

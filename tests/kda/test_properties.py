@@ -18,7 +18,7 @@ from tests.support.cases import (
 )
 from tilewright.bench.workloads import GATES
 
-pytestmark = [pytest.mark.backends("kda"), pytest.mark.parametrize("seed", range(4))]
+pytestmark = [pytest.mark.backends("kda"), pytest.mark.parametrize("seed", range(4)), pytest.mark.both_gates]
 
 
 def draw_case(seed, sequences):

@@ -25,7 +25,7 @@ from tilewright.kda.prefill.hopper import plan
 from tilewright.kda.prefill.hopper.costs import ANY_LENGTH, Bounds, Range
 from tilewright.runtime.cache import clear_caches
 
-pytestmark = pytest.mark.hopper
+pytestmark = [pytest.mark.hopper, pytest.mark.both_gates]
 
 LENGTHS = [333, 0, 1, 64, 190]
 WHOLE = {
@@ -48,13 +48,20 @@ CASES = {
 
 @pytest.fixture
 def force(monkeypatch):
-    """Leaves the device no choice. The ring is short, so that a small input goes round it."""
+    """Leaves the device no choice. The ring is short, so that a small input goes round it.
+
+    With a gate for each head all work is on the chip, and the workers follow from the multiprocessors.
+    """
 
     def force(cutoff=0, workers=1, halves=2, split=False, multiprocessors=None):
         choices = {"cutoff": cutoff, "workers": workers, "halves": halves, "split": int(split)}
         ranges = {name: Range(x, x) for name, x in choices.items()}
 
         def bound(problem, width, units):
+            if problem.per_head:
+                units = max(multiprocessors or workers * (1 + split) * (3 - halves), 2)
+                ranges["cutoff"] = Range(ANY_LENGTH, ANY_LENGTH)
+                return Bounds(**ranges, longest_ring=2, multiprocessors=units)
             return Bounds(**ranges, longest_ring=2, multiprocessors=multiprocessors or units)
 
         monkeypatch.setattr(plan, "bound_choices", bound)

@@ -7,7 +7,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import tilewright as tw
-from tests.support.cases import DEVICE, PER_TOKEN, assert_identical, boundaries, dense, raw_case, run
+from tests.support.cases import (
+    DEVICE,
+    PER_TOKEN,
+    assert_identical,
+    boundaries,
+    dense,
+    per_head,
+    raw_case,
+    run,
+)
 from tests.support.products import normal
 from tilewright.runtime.accuracy import relative_error
 
@@ -25,8 +34,8 @@ def part(x, mesh, axis):
     return x.chunk(mesh.size(), axis)[mesh.get_local_rank()]
 
 
-def heads_with_gradients(group):
-    mesh, case = DeviceMesh.from_group(group, DEVICE), raw_case([40, 9], heads=4, dtype=DTYPE)
+def heads_with_gradients(group, gated=dict):
+    mesh, case = DeviceMesh.from_group(group, DEVICE), gated(raw_case([40, 9], heads=4, dtype=DTYPE))
     case["dt_bias"], case["A_log"] = case["dt_bias"].flatten(), case["A_log"].view(1, 1, -1, 1)
     axes = dict.fromkeys(PER_TOKEN, 2) | {"A_log": 2, "dt_bias": 0, "initial_state": 1}
     leaves = {name: share(case[name], mesh, axis).requires_grad_() for name, axis in axes.items()}
@@ -41,6 +50,10 @@ def heads_with_gradients(group):
         assert relative_error(leaves[name].grad.to_local(), part(case[name].grad, mesh, axis)) <= TOLERANCE, (
             name
         )
+
+
+def heads_that_each_have_one_gate(group):
+    heads_with_gradients(group, per_head)
 
 
 def pool_and_plain_parameters(group):
@@ -84,6 +97,7 @@ def a_collectives_result_is_awaited(group):
     "check",
     [
         heads_with_gradients,
+        heads_that_each_have_one_gate,
         pool_and_plain_parameters,
         rows_sum_the_parameters_gradients,
         strays_are_named,

@@ -17,10 +17,9 @@ triton = pytest.importorskip("triton")
 
 from tilewright.kda import trial
 from tilewright.kda.dispatch import PREFILL, describe
-from tilewright.kda.prefill.hopper import plan, sync_flags, work_table
+from tilewright.kda.prefill.hopper import compose, plan, sync_flags, work_table
 from tilewright.kda.prefill.hopper.costs import ANY_LENGTH, Range
 from tilewright.kda.prefill.hopper.launch import COMPOSE, list_launches
-from tilewright.kda.prefill.hopper.streamed import compose
 from tilewright.kda.problem import KdaInputs, KdaOptions
 from tilewright.runtime.device import Device, default_device
 from tilewright.runtime.kernel import Launch

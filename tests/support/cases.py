@@ -1,5 +1,9 @@
-"""Inputs and assertions that tests share. A KDA case is a dict of `chunk_kda`'s arguments."""
+"""Inputs and assertions that tests share. A KDA case is a dict of `chunk_kda`'s arguments.
 
+A case whose g has no axis of channels is Gated DeltaNet's, and goes to its functions.
+"""
+
+import math
 import os
 
 import torch
@@ -16,11 +20,21 @@ TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 5e-3, torch.float32: 1e-4, tor
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 UNCACHED = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 """Gives each tensor an allocation, and so bounds, of its own."""
+PER_HEAD = False
+"""Whether new cases have a gate for each head. A test that is marked `both_gates` runs with either value."""
 
 
 def raw_case(lengths, heads=2, gate="softplus", dtype=torch.bfloat16, seed=0, dims=(128, 128)):
     """A packed batch with an initial state, and with the norm and both activations fused."""
-    return make_workload(heads, lengths, gate, DEVICE, dtype, seed, dims).arguments()
+    case = make_workload(heads, lengths, gate, DEVICE, dtype, seed, dims).arguments()
+    return per_head(case) if PER_HEAD else case
+
+
+def per_head(case):
+    """Gives a raw case one gate for each head, as slow as its slower channels. It is never bounded."""
+    changes = {"g": case["g"][..., 0].contiguous(), "dt_bias": case["dt_bias"].quantile(0.25, dim=1)}
+    changes["A_log"] = case["A_log"] + math.log(-(case["lower_bound"] or -1))
+    return {name: x for name, x in case.items() if name != "lower_bound"} | changes
 
 
 def ready_case(lengths, **options):
@@ -31,7 +45,7 @@ def ready_case(lengths, **options):
         "q": F.normalize(raw["q"].float(), dim=-1).to(dtype),
         "k": F.normalize(raw["k"].float(), dim=-1).to(dtype),
         "v": raw["v"],
-        "g": log_decay(raw["g"].float(), raw["A_log"], raw["dt_bias"], raw["lower_bound"]),
+        "g": log_decay(raw["g"].float(), raw["A_log"], raw["dt_bias"], raw.get("lower_bound")),
         "beta": raw["beta"].sigmoid(),
         "initial_state": raw["initial_state"],
         "state_v_first": True,
@@ -55,12 +69,20 @@ def boundaries(*values):
     return torch.tensor(values, device=DEVICE)
 
 
+def prefill_of(case):
+    return tw.chunk_kda if case["g"].ndim == 4 else tw.chunk_gated_delta_rule
+
+
+def decode_of(case):
+    return tw.fused_recurrent_kda if case["g"].ndim == 4 else tw.fused_recurrent_gated_delta_rule
+
+
 def run(case, backend, **options):
-    return tw.chunk_kda(**case, output_final_state=True, backend=backend, **options)
+    return prefill_of(case)(**case, output_final_state=True, backend=backend, **options)
 
 
 def decode(case, backend, **options):
-    return tw.fused_recurrent_kda(**case, output_final_state=True, backend=backend, **options)
+    return decode_of(case)(**case, output_final_state=True, backend=backend, **options)
 
 
 def assert_close(got, want, tolerance, head_axis):

@@ -1,4 +1,4 @@
-"""The KDA workloads that Tilewright is measured on.
+"""The KDA and Gated DeltaNet workloads that Tilewright is measured on.
 
 Inputs are raw, as a model hands them over: q and k before their norm, the gate and beta as logits.
 The gates are synthetic, drawn to match the models' published ranges.
@@ -39,6 +39,19 @@ SERVED_SHAPES: dict[str, tuple[int, list[int]]] = {
 }
 """A server's batches: one prompt beside many decodes, on one rank's heads, and many short prompts."""
 SNAPSHOT_SPACING = 64
+
+GDN_SHAPES: dict[str, tuple[int, int, list[int]]] = {
+    "h32_1x2048": (16, 32, [2048]),
+    "h32_1x8192": (16, 32, [8192]),
+    "h32_1x32768": (16, 32, [32768]),
+    "h32_8x1024": (16, 32, [1024] * 8),
+    "h48_1x8192": (16, 48, [8192]),
+    "h64_1x8192": (16, 64, [8192]),
+    "h64_8x1024": (16, 64, [1024] * 8),
+    "h64_ragged": (16, 64, [1300, 547, 2048, 963, 271, 3063]),
+    "h8_1x8192": (2, 8, [8192]),
+}
+"""Gated DeltaNet's heads of q and k, its value heads, and the lengths."""
 
 GATES = {
     "softplus": "unbounded, with Kimi-Linear's exp(A_log) of 0.22 to 201",
@@ -85,8 +98,10 @@ class Workload:
     cu_seqlens: torch.Tensor
 
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments for `chunk_kda`, which the reference takes too."""
-        return vars(self) | FUSED
+        """The keyword arguments for `chunk_kda` or `chunk_gated_delta_rule`. The reference takes them too."""
+        return {
+            name: x for name, x in vars(self).items() if name != "lower_bound" or self.g.ndim == 4
+        } | FUSED
 
     def floor_bytes(self) -> int:
         """The bytes moved if each input is read once and each output is written once."""
@@ -151,3 +166,13 @@ def make_workload(
     initial_state = 0.1 * normal(len(lengths), heads, value_dim, key_dim)
     beta = normal(*rows).to(dtype)
     return Workload(q, k, v, g.to(dtype), beta, A_log, dt_bias, lower_bound, initial_state, cu_seqlens)
+
+
+def make_gdn_workload(
+    heads: int, value_heads: int, lengths: list[int], device: torch.device | str
+) -> Workload:
+    """Its rates are Qwen3-Next's, up to 16. The slowest head keeps a token for some ten thousand more."""
+    w = make_workload(value_heads, lengths, "softplus", device)
+    q, k = (x[:, :, :heads].contiguous() for x in (w.q, w.k))
+    rates = torch.linspace(0.01, 16, value_heads, device=device)
+    return replace(w, q=q, k=k, g=w.g[..., 0] / 2, A_log=rates.log(), dt_bias=torch.full_like(rates, -5))

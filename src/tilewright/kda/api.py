@@ -1,28 +1,15 @@
 """The public KDA functions: FLA's arguments in, one description of the call out."""
 
-import enum
-import itertools
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.kda import op
-from tilewright.kda.check import check_types
-from tilewright.kda.context_parallel import exchange
+from tilewright.kda.calls import UNSPECIFIED, check_prefill_arguments, prefill, state_layout
 from tilewright.kda.problem import KdaInputs, KdaOptions
-from tilewright.runtime.checks import check_boundaries
-from tilewright.runtime.tensors import cdiv
 
-
-class _Unspecified(enum.IntEnum):
-    """FLA's default of False, such that we can tell whether the caller chose it."""
-
-    FALSE = 0
-
-
-_UNSPECIFIED: Any = _Unspecified.FALSE
+_PER_HEAD = "g must have shape [B, T, HV, K], got {}. For a gate for each head, call {}_gated_delta_rule"
 
 
 def chunk_kda(
@@ -42,7 +29,7 @@ def chunk_kda(
     lower_bound: float | None = None,
     disable_recompute: bool = False,
     return_intermediate_states: bool = False,
-    state_v_first: bool = _UNSPECIFIED,
+    state_v_first: bool = UNSPECIFIED,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     cp_context: None = None,
@@ -110,14 +97,13 @@ def chunk_kda(
         The output, [B, T, HV, V] in q's dtype; the final states or None; and the intermediate states
         if they were asked for.
     """
-    if cp_context is not None:
-        raise NotImplementedError("cp_context is not supported: for context parallelism, pass process_group")
+    check_prefill_arguments(cp_context, chunk_size)
+    if getattr(g, "ndim", 4) == 3:
+        raise ValueError(_PER_HEAD.format(list(g.shape), "chunk"))
     if safe_gate and use_gate_in_kernel and lower_bound is None:
         raise ValueError(
             "safe_gate with use_gate_in_kernel means the bounded gate, so it needs a lower_bound"
         )
-    if not isinstance(chunk_size, int) or chunk_size <= 0 or chunk_size % 16:
-        raise ValueError(f"chunk_size must be a positive multiple of 16, got {chunk_size!r}")
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
     inputs = KdaInputs(
@@ -132,19 +118,11 @@ def chunk_kda(
         lower_bound=None if lower_bound is None else float(lower_bound),
         use_beta_sigmoid_in_kernel=bool(use_beta_sigmoid_in_kernel),
         allow_neg_eigval=bool(allow_neg_eigval),
-        state_v_first=_state_layout(state_v_first, transpose_state_layout, state_indices),
+        state_v_first=state_layout(state_v_first, transpose_state_layout, state_indices),
         history_spacing=chunk_size if return_intermediate_states else 0,
         batch_invariant=bool(batch_invariant),
     )
-    if process_group is not None:
-        return exchange.call(inputs, options, backend, process_group)
-    if not return_intermediate_states:
-        return op.call(inputs, options, backend, 0)[:2]
-
-    chunks = _count_chunks(inputs, cu_seqlens_cpu, chunk_size, use_graph)
-    out, final_state, history = op.call(inputs, options, backend, len(q) * chunks)
-    assert history is not None
-    return out, final_state, history.unflatten(0, (len(q), chunks))
+    return prefill(inputs, options, backend, process_group, cu_seqlens_cpu, use_graph)
 
 
 def fused_recurrent_kda(
@@ -163,7 +141,7 @@ def fused_recurrent_kda(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
     lower_bound: float | None = None,
-    state_v_first: bool = _UNSPECIFIED,
+    state_v_first: bool = UNSPECIFIED,
     cu_seqlens: Tensor | None = None,
     *,
     transpose_state_layout: bool | None = None,
@@ -179,6 +157,8 @@ def fused_recurrent_kda(
     Returns:
         The output, [B, T, HV, V] in v's dtype, and the final states or None.
     """
+    if getattr(g, "ndim", 4) == 3:
+        raise ValueError(_PER_HEAD.format(list(g.shape), "fused_recurrent"))
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
     inputs = KdaInputs(
@@ -193,49 +173,7 @@ def fused_recurrent_kda(
         lower_bound=None if lower_bound is None else float(lower_bound),
         use_beta_sigmoid_in_kernel=bool(use_beta_sigmoid_in_kernel),
         allow_neg_eigval=bool(allow_neg_eigval),
-        state_v_first=_state_layout(state_v_first, transpose_state_layout, state_indices),
+        state_v_first=state_layout(state_v_first, transpose_state_layout, state_indices),
         recurrent=True,
     )
     return op.call(inputs, options, backend, 0)[:2]
-
-
-def _state_layout(
-    state_v_first: bool, transpose_state_layout: bool | None, state_indices: Tensor | None
-) -> bool:
-    if transpose_state_layout is not None:
-        if state_v_first:
-            raise ValueError("pass state_v_first or its old name transpose_state_layout, not both")
-        warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=3)
-        return bool(transpose_state_layout)
-    if state_indices is not None and state_v_first is _UNSPECIFIED:
-        raise ValueError("state_indices needs state_v_first=True or False: no shape tells a pool's layout")
-    return bool(state_v_first)
-
-
-def _count_chunks(
-    inputs: KdaInputs[Tensor], cu_seqlens_cpu: Tensor | None, chunk_size: int, use_graph: bool
-) -> int:
-    """NT, the number of intermediate states in one batch entry."""
-    check_types(inputs)
-    if inputs.q.ndim != 4 or (inputs.cu_seqlens is not None and inputs.cu_seqlens.ndim != 1):
-        return 0  # the call's checks will say what is wrong
-    tokens = inputs.q.shape[1]
-    if inputs.cu_seqlens is None:
-        return cdiv(tokens, chunk_size)
-    if use_graph:
-        return max(cdiv(tokens, chunk_size) + len(inputs.cu_seqlens) - 2, 0)
-    if not isinstance(cu_seqlens_cpu, Tensor | None):
-        raise TypeError(f"cu_seqlens_cpu must be a torch.Tensor, got {type(cu_seqlens_cpu).__name__}")
-    if cu_seqlens_cpu is not None and cu_seqlens_cpu.shape != inputs.cu_seqlens.shape:
-        raise ValueError(
-            f"cu_seqlens_cpu must have the shape of cu_seqlens, {list(inputs.cu_seqlens.shape)}, "
-            f"got {list(cu_seqlens_cpu.shape)}"
-        )
-    source = inputs.cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu
-    if source.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "in a CUDA graph, return_intermediate_states needs use_graph=True or cu_seqlens_cpu"
-        )
-    boundaries = source.tolist()
-    check_boundaries("cu_seqlens" if cu_seqlens_cpu is None else "cu_seqlens_cpu", boundaries, tokens)
-    return sum(cdiv(end - start, chunk_size) for start, end in itertools.pairwise(boundaries))

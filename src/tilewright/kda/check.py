@@ -72,7 +72,10 @@ def _check_tokens(specs: KdaInputs[TensorSpec]) -> None:
         padded = specs.cu_seqlens is not None and len(spec.shape) > 1 and spec.shape[1] > tokens
         return spec.shape[1] if padded else tokens
 
-    expect_shape("g", specs.g, "[B, T, HV, K]", (batch, rows(specs.g), value_heads, key_dim))
+    if len(specs.g.shape) == 3:
+        expect_shape("g", specs.g, "[B, T, HV]", (batch, rows(specs.g), value_heads))
+    else:
+        expect_shape("g", specs.g, "[B, T, HV, K]", (batch, rows(specs.g), value_heads, key_dim))
     expect_shape("beta", specs.beta, "[B, T, HV]", (batch, rows(specs.beta), value_heads))
 
 
@@ -82,10 +85,16 @@ def _check_gate_parameters(specs: KdaInputs[TensorSpec], value_heads: int, key_d
     def squeeze(shape: Sequence[int]) -> list[int]:
         return [size for size in shape if size != 1]
 
-    if specs.A_log is not None and squeeze(specs.A_log.shape) != squeeze([value_heads]):
-        raise ValueError(f"A_log must have shape [HV] = [{value_heads}], got {list(specs.A_log.shape)}")
+    per_head = len(specs.g.shape) == 3
+    for name in ("A_log", "dt_bias") if per_head else ("A_log",):
+        if (spec := getattr(specs, name)) is not None and squeeze(spec.shape) != squeeze([value_heads]):
+            raise ValueError(f"{name} must have shape [HV] = [{value_heads}], got {list(spec.shape)}")
     flat, square = [value_heads * key_dim], [value_heads, key_dim]
-    if specs.dt_bias is not None and squeeze(specs.dt_bias.shape) not in (squeeze(flat), squeeze(square)):
+    if (
+        specs.dt_bias
+        and not per_head
+        and squeeze(specs.dt_bias.shape) not in (squeeze(flat), squeeze(square))
+    ):
         raise ValueError(
             f"dt_bias must have shape [HV * K] = {flat} or [HV, K] = {square}, "
             f"got {list(specs.dt_bias.shape)}"

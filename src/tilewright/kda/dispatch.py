@@ -1,7 +1,8 @@
 """Takes a call through check, plan and launch. All but the launch is cached by the call's specs."""
 
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,13 +28,24 @@ def _if_empty(problem: KdaProblem) -> Backend | None:
     return pytorch.BACKEND if problem.sequences == 0 else decode.BACKEND if problem.tokens == 0 else None
 
 
+def _try(backend: Backend, device: torch.device, per_head: bool = False) -> float:
+    return trial_error(lambda inputs, options: run(inputs, options, backend, 0), device, per_head)
+
+
 PREFILL = Dispatcher(
     op="chunk_kda",
     backends=[hopper.BACKEND, BLACKWELL, AMPERE, portable.BACKEND, pytorch.BACKEND],
     if_empty=_if_empty,
-    trial_error=lambda backend, device: trial_error(lambda x, options: run(x, options, backend, 0), device),
+    trial_error=_try,
+)
+PER_HEAD_PREFILL = Dispatcher(
+    op="chunk_gated_delta_rule",
+    backends=[hopper.BACKEND, portable.BACKEND, pytorch.BACKEND],
+    if_empty=_if_empty,
+    trial_error=functools.partial(_try, per_head=True),
 )
 DECODE = Dispatcher(op="fused_recurrent_kda", backends=[decode.BACKEND, pytorch.BACKEND], if_empty=_if_empty)
+PER_HEAD_DECODE = replace(DECODE, op="fused_recurrent_gated_delta_rule")
 
 VECTORS = ("A_log", "dt_bias", "cu_seqlens", "state_indices", "has_initial_state", "snapshot_offsets")
 """The small inputs, which backends read without strides."""
@@ -85,7 +97,8 @@ def _find_route(
     specs: tuple[TensorSpec, ...], options: KdaOptions, backend: str | Backend, history_entries: int
 ) -> Route:
     problem = check(KdaInputs._make(specs), options, history_entries)
-    selection = (DECODE if problem.recurrent else PREFILL).dispatch(problem, backend, problem.batch_invariant)
+    prefill, step = (PER_HEAD_PREFILL, PER_HEAD_DECODE) if problem.per_head else (PREFILL, DECODE)
+    selection = (step if problem.recurrent else prefill).dispatch(problem, backend, problem.batch_invariant)
     given = problem.specs
     new_state = allocator(problem.state_shape, problem.state_dtype, given.initial_state)
     return Route(

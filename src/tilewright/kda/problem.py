@@ -104,6 +104,11 @@ class KdaProblem:
         return self.specs.q.device
 
     @property
+    def per_head(self) -> bool:
+        """Whether one gate serves all of a head's channels, as in Gated DeltaNet."""
+        return len(self.specs.g.shape) == 3
+
+    @property
     def pooled(self) -> bool:
         return self.specs.state_indices is not None
 

@@ -1,7 +1,7 @@
 """KDA in plain PyTorch, token by token, in float64: the specification and the oracle.
 
-It takes `chunk_kda`'s arguments, checks nothing, and shares no code with any backend. Autograd
-through it specifies the gradients.
+It takes the arguments of `chunk_kda` or of `chunk_gated_delta_rule`, checks nothing, and shares no code with
+any backend. Autograd through it specifies the gradients.
 """
 
 import itertools
@@ -37,6 +37,8 @@ def recurrent_kda(
     q = q * (key_dim**-0.5 if scale is None else scale)
     q, k = (x.repeat_interleave(value_heads // heads, dim=2) for x in (q, k))
     decay = (log_decay(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g).exp()
+    if decay.ndim == 3:
+        decay = decay[..., None]
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
 
@@ -66,7 +68,7 @@ def log_decay(
 ) -> torch.Tensor:
     """The gate's activation, in g's dtype."""
     x = g if dt_bias is None else g + dt_bias.to(g.dtype).reshape(g.shape[2:])
-    rate = 1.0 if A_log is None else A_log.to(g.dtype).reshape(-1, 1).exp()
+    rate = 1.0 if A_log is None else A_log.to(g.dtype).reshape(-1, *[1] * (g.ndim - 3)).exp()
     if lower_bound is None:
         return -rate * F.softplus(x, threshold=40)
     return lower_bound * torch.sigmoid(rate * x)

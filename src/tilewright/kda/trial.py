@@ -20,10 +20,13 @@ HEADS, LENGTHS = 2, [357, 0, 33, *[1] * 13]
 """The trial's batch. `hopper` streams the long sequence and scans the rest on the chip, so both are tried."""
 
 
-def trial_error(run: Callable[[KdaInputs[torch.Tensor], KdaOptions], Any], device: torch.device) -> float:
+def trial_error(
+    run: Callable[[KdaInputs[torch.Tensor], KdaOptions], Any], device: torch.device, per_head: bool
+) -> float:
     """Ragged and empty sequences, with one head that forgets at once and one that hardly does."""
     rows = (1, sum(LENGTHS), HEADS)
     shapes = dict.fromkeys("qkvg", (*rows, 128)) | {"beta": rows, "dt_bias": (HEADS, 128)}
+    shapes |= {"g": rows, "dt_bias": (HEADS,)} if per_head else {}
     tensors: dict[str, Any] = dict(zip(shapes, normals(*shapes.values()), strict=True)) | {
         "A_log": torch.tensor([5.3, -5.0], device="cpu"),
         "initial_state": normals((len(LENGTHS), HEADS, 128, 128))[0].float(),

@@ -45,7 +45,8 @@ class KdaCall(NamedTuple):
     @classmethod
     def describe(cls, problem: KdaProblem) -> Self:
         specs = enumerate(problem.specs._asdict().items())
-        inputs = (x and Buffer(n, x.dtype, x.aligned and name not in SCALARS) for n, (name, x) in specs)
+        scalars = (*SCALARS, "g", "dt_bias") if problem.per_head else SCALARS
+        inputs = (x and Buffer(n, x.dtype, x.aligned and name not in scalars) for n, (name, x) in specs)
         dtypes = (problem.out_dtype, problem.state_dtype, problem.specs.k.dtype, torch.int64)
         outputs = (Buffer(n, dtype) for n, dtype in enumerate(dtypes, len(KdaInputs._fields)))
         return cls(problem, KdaInputs._make(inputs), Outputs._make(outputs))
@@ -62,11 +63,12 @@ class KdaCall(NamedTuple):
         return Sequences(inputs.cu_seqlens, problem.sequences, problem.tokens, inputs.state_indices, slots)
 
     def tokens(self) -> Tokens:
-        problem, inputs, form = self.problem, self.inputs, tl.constexpr(self.problem.gate.value)
+        problem, inputs = self.problem, self.inputs
+        fixed = constants(form=problem.gate.value, PER_HEAD=problem.per_head)
         return Tokens(
             q=self.strided("q"),
             k=self.strided("k"),
-            gates=Gates(self.strided("g"), inputs.A_log, inputs.dt_bias, problem.lower_bound, form),
+            gates=Gates(self.strided("g"), inputs.A_log, inputs.dt_bias, problem.lower_bound, **fixed),
             betas=Betas(self.strided("beta"), tl.constexpr(problem.beta_ceiling)),
             scale=problem.scale,
             heads=problem.value_heads,

@@ -25,6 +25,7 @@ class Gates(NamedTuple):
     dt_bias: tl.tensor | None
     lower_bound: float
     form: tl.constexpr
+    PER_HEAD: tl.constexpr
 
 
 class Betas(NamedTuple):
@@ -46,6 +47,15 @@ def lifted_log_decay(
     return activate_gates(
         gates, g, rate_of(load_log_rate(gates, head)), load_bias(gates, head, channel, K), live, DTYPE
     )
+
+
+@triton.jit
+def load_head_gates(
+    gates: Gates, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """`lifted_log_decay` of some tokens, in float32, where one gate serves a whole head."""
+    g = tl.load(element(gates.g, batch, token, head, 0), live, 0.0)
+    return lifted_log_decay(gates, g, head, 0, live, 1, tl.float32)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kda.common.arguments import Tokens
-from tilewright.kda.common.gates import EPSILON, LIFT, lifted_log_decay, load_beta
+from tilewright.kda.common.gates import EPSILON, LIFT, lifted_log_decay, load_beta, load_head_gates
 from tilewright.kda.common.states import Cells, States, close_state, open_state
 from tilewright.kda.decode import plan
 from tilewright.primitives.strided import Strided, element
@@ -70,8 +70,11 @@ def step(
     The vectors have one axis. As rows they would impose their layout on the state, and transpose it.
     """
     batch, key_head, real = segment.span.batch, head // tokens.group.to(tl.int32), key < K
-    g = tl.load(element(tokens.gates.g, batch, token, head, key), real, 0.0)
-    log_decay = lifted_log_decay(tokens.gates, g, head, key, real, K, tl.float32)
+    if tokens.gates.PER_HEAD:
+        log_decay = load_head_gates(tokens.gates, batch, token, head, True)[None].broadcast_to(key.shape)
+    else:
+        g = tl.load(element(tokens.gates.g, batch, token, head, key), real, 0.0)
+        log_decay = lifted_log_decay(tokens.gates, g, head, key, real, K, tl.float32)
     target = tl.load(element(v, batch, token, head, value), value < V, 0.0).to(tl.float32)
     beta = load_beta(tokens.betas, batch, token, head, segment.present)
     q = tl.load(element(tokens.q, batch, token, key_head, key), real, 0.0).to(tl.float32)

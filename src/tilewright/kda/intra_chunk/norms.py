@@ -58,6 +58,18 @@ def allocate_norms(SHAPE: gl.constexpr) -> Norms:
 
 
 @gluon.jit
+def norms_in(norms: Norms, stage: gl.tensor) -> Norms:
+    return Norms(
+        norms.q_factor.index(stage),
+        norms.k_factor.index(stage),
+        norms.beta.index(stage),
+        norms.loss.index(stage),
+        norms.erased.index(stage),
+        norms.own.index(stage),
+    )
+
+
+@gluon.jit
 def find_norms(
     norms: Norms,
     inputs: SharedInputs,
@@ -87,9 +99,12 @@ def find_norms(
 
 
 @gluon.jit
-def overshoots(norms: Norms) -> gl.tensor:
-    """Whether some token erases more than there is, or less than nothing. NaN does neither."""
-    erased = norms.erased.load(gl.BlockedLayout([1], [32], [WARPS], [0]))
+def overshoots(shares: gl.shared_memory_descriptor) -> gl.tensor:
+    """Whether some token erases more than there is, or less than nothing. NaN does neither.
+
+    `shares` is each token's `beta |k|^2`.
+    """
+    erased = shares.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     return any_lane(gl.abs(erased - 0.5) > 0.5 + ROUNDING)
 
 

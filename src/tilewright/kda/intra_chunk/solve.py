@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kda.intra_chunk.decays import Products, Triangle, allocate_triangle
+from tilewright.kda.intra_chunk.inverse import Parts, invert_chunk, rounding_error
 from tilewright.kda.intra_chunk.norms import Norms, overshoots
 from tilewright.kda.intra_chunk.slices import (
     CHUNK,
@@ -18,7 +19,6 @@ from tilewright.kda.intra_chunk.slices import (
 from tilewright.kda.intra_chunk.spans import SQUARE
 from tilewright.primitives.warp_matrices import (
     MATRIX,
-    RIGHT,
     TILE,
     as_right,
     beside,
@@ -26,7 +26,6 @@ from tilewright.primitives.warp_matrices import (
     filled,
     halves,
     indices,
-    masked,
     read_column,
     read_row,
     read_shared,
@@ -103,7 +102,7 @@ def solve_writes(
         precise = gl.to_tensor(False)
         store_solve_and_w(lower, norms, keys, targets, form, 1)
     else:
-        precise = overshoots(norms)
+        precise = overshoots(norms.erased)
         if precise:
             store_solve_and_w(lower, norms, keys, targets, form, 2)
         else:
@@ -131,13 +130,13 @@ def store_solve(
 
     Every warp inverts for itself, so that none waits for another.
     """
-    first, second = invert_tile(lower.first, PARTS), invert_tile(lower.second, PARTS)
-    zero = filled(0.0, TILE, TILE)
-    corner = sandwich(second, lower.corner, PARTS, 0, first, zero)
+    first, corner, second = invert_chunk(
+        parts_of(lower.first, PARTS), parts_of(lower.corner, PARTS), parts_of(lower.second, PARTS)
+    )
     upper = first * read_column(norms.k_factor.slice(0, TILE))
     below = beside(corner, second) * read_column(norms.k_factor.slice(TILE, TILE))
 
-    solve = renamed(own_rows(beside(upper, zero), below), EIGHT_ROWS)
+    solve = renamed(own_rows(beside(upper, filled(0.0, TILE, TILE)), below), EIGHT_ROWS)
     solve *= norms.beta.load(gl.SliceLayout(0, gl.SliceLayout(1, EIGHT_ROWS)))[None, None, :]
     store_own_rows(targets.solve, solve.to(gl.bfloat16), form.APART)
     if PARTS == 2:
@@ -145,6 +144,14 @@ def store_solve(
     elif form.SOLVE_PARTS == 2:
         store_own_rows(targets.solve_rest, gl.zeros(solve.shape, gl.bfloat16, SLICES), form.APART)
     return upper, below
+
+
+@gluon.jit
+def parts_of(quadrant: gl.shared_memory_descriptor, PARTS: gl.constexpr) -> Parts:
+    if PARTS == 2:
+        return quadrant.index(0), quadrant.index(1)
+    else:
+        return (quadrant.index(0),)
 
 
 @gluon.jit
@@ -180,42 +187,6 @@ def rounded(
 
 
 @gluon.jit
-def invert_tile(tile: gl.shared_memory_descriptor, PARTS: gl.constexpr) -> gl.tensor:
-    """`(I - tile)^-1` for a strictly lower triangle, by doubling the inverted diagonal blocks.
-
-    Every intermediate is itself a bounded inverse. The powers in a Neumann series are not.
-    """
-    lower = read_shared(tile.index(0), MATRIX).to(gl.float32)
-    if PARTS == 2:
-        lower += read_shared(tile.index(1), MATRIX).to(gl.float32)
-    _, i, j = indices(lower)
-    inverse = gl.where(i == j, 1.0, gl.where(i // 2 == j // 2, lower, 0.0))
-    for level in gl.static_range(1, 4):
-        inverse = sandwich(inverse, tile, PARTS, level, inverse, inverse)
-    return inverse
-
-
-@gluon.jit
-def sandwich(
-    a: gl.tensor,
-    parts: gl.shared_memory_descriptor,
-    PARTS: gl.constexpr,
-    LEVEL: gl.constexpr,
-    c: gl.tensor,
-    acc: gl.tensor,
-) -> gl.tensor:
-    """`a @ b @ c + acc`, in float16. b is the corners that join blocks of `2^LEVEL` tokens, or for 0 all."""
-    ab = filled(0.0, TILE, TILE)
-    for n in gl.static_range(PARTS):
-        b = read_shared(parts.index(n), RIGHT)
-        if LEVEL > 0:
-            _, i, j = indices(b)
-            b = masked(b, (i ^ j) >> LEVEL == 1)
-        ab = dot(a.to(gl.float16), b, ab)
-    return dot(ab.to(gl.float16), as_right(c.to(gl.float16)), acc)
-
-
-@gluon.jit
 def own_rows(upper: gl.tensor, lower: gl.tensor) -> gl.tensor:
     """Selects each warp's quarter of the rows of two tiles."""
     warp, _, _ = indices(upper)
@@ -229,8 +200,3 @@ def store_own_rows(target: gl.tensor, rows: gl.tensor, APART: gl.constexpr) -> N
     if not is_shared(target):
         rows = gl.convert_layout(rows, SLICES)
     store_square(target, rows.reshape(CHUNK, CHUNK), APART)
-
-
-@gluon.jit
-def rounding_error(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    return (x - x.to(dtype).to(gl.float32)).to(dtype)

@@ -1,4 +1,7 @@
-"""The chunked recurrence. Tensors are [chunks, heads, tokens, channels], already activated."""
+"""The chunked recurrence. Tensors are [chunks, heads, tokens, channels], already activated.
+
+A gate for each head has one channel, which is broadcast.
+"""
 
 from typing import NamedTuple
 

@@ -145,6 +145,8 @@ def _activate(
         q, k = (x * (x.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt() for x in (q, k))
     if problem.value_heads != problem.heads:
         q, k = (x.repeat_interleave(problem.value_heads // problem.heads, dim=-2) for x in (q, k))
+    if problem.per_head:
+        g = g[..., None]
     if problem.gate != Gate.READY:
         x = g if inputs.dt_bias is None else g + inputs.dt_bias.to(dtype).view(g.shape[-2:])
         rate = 1.0 if inputs.A_log is None else inputs.A_log.to(dtype).view(-1, 1).exp()

@@ -13,5 +13,6 @@ holds the decayed products of pairs of tokens, and `solve` comes from those of k
     dS = decay dS + q'.T @ do + w.T @ dv
 
 `prepare` makes those operands, `scan` runs both recurrences, and then `values` and `keys` turn each
-chunk's `S`, `dS`, `r` and `du` into its tokens' gradients.
+chunk's `S`, `dS`, `r` and `du` into its tokens' gradients. With a gate for each head, `shared_keys` takes
+the place of `keys`.
 """

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tilewright.kda.backward.portable.chunks import load_rows, store_rows
 from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles
 from tilewright.kda.common.gates import EPSILON, LOG2_E, SOFTPLUS, Gates
+from tilewright.kda.common.rows import load_rows, store_rows
 from tilewright.primitives.strided import Strided
 from tilewright.primitives.varlen import Span
 
@@ -47,5 +47,11 @@ def through_norm(
     token, channel = tl.arange(0, CHUNK)[:, None], tl.arange(0, tiles.KEY_TILE)[None, :]
     rows = load_rows(x, chunk, key_head, token, channel, tiles.K).to(tl.float32)
     d_rows = load_rows(d_x, chunk, head, token, channel, tiles.K).to(tl.float32)
-    along = tl.sum(rows * d_rows, 1, keep_dims=True) / (tl.sum(rows * rows, 1, keep_dims=True) + EPSILON)
-    store_rows(d_x, chunk, head, token, channel, tiles.K, d_rows - rows * along)
+    store_rows(d_x, chunk, head, token, channel, tiles.K, without_part_along(rows, d_rows, 1))
+
+
+@triton.jit
+def without_part_along(x: tl.tensor, d_x: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """`CHANNELS` is the axis of the channels."""
+    along = tl.sum(x * d_x, CHANNELS, keep_dims=True) / (tl.sum(x * x, CHANNELS, keep_dims=True) + EPSILON)
+    return d_x - x * along

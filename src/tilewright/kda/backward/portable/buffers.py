@@ -33,18 +33,23 @@ def filled_specs(backward: BackwardProblem, plan: BackwardPlan) -> dict[str, Ten
     if specs.initial_state is not None:
         buffers["initial_state"] = problem.state_shape, torch.float32
     if not backward.state_only:
-        keys = (*problem.out_shape[:3], problem.key_dim)
-        grouped = problem.value_heads != problem.heads
-        buffers |= {name: (keys, torch.float32 if grouped else getattr(specs, name).dtype) for name in "qk"}
-        buffers |= {name: (x.shape, x.dtype) for name in ("v", "g", "beta") for x in [getattr(specs, name)]}
+        buffers |= {name: (x.shape, x.dtype) for name, x in zip(specs._fields, specs[:5], strict=False) if x}
+        if _sums_groups(problem):
+            buffers |= dict.fromkeys("qk", ((*problem.out_shape[:3], problem.key_dim), torch.float32))
         if problem.gate != Gate.READY:
-            buffers["parameters"] = (plan.chunks, problem.value_heads, 2, problem.key_dim), torch.float32
+            gates = 1 if problem.per_head else problem.key_dim
+            buffers["parameters"] = (plan.chunks, problem.value_heads, 2, gates), torch.float32
     return {name: contiguous_spec(*buffer, specs.q.device) for name, buffer in buffers.items()}
+
+
+def _sums_groups(problem: KdaProblem) -> bool:
+    """Whether the kernels leave q and k a gradient from each value head."""
+    return problem.value_heads != problem.heads and not problem.per_head
 
 
 def _reduce(problem: KdaProblem, filled: Gradients) -> Gradients:
     """Sums in a fixed order, which atomics would not."""
-    if problem.value_heads != problem.heads:
+    if _sums_groups(problem):
         filled |= {name: filled[name].unflatten(2, (problem.heads, -1)).sum(3) for name in "qk"}
     if "parameters" in filled:
         rates, biases = filled.pop("parameters").unbind(2)

@@ -1,6 +1,6 @@
 """One program makes the gradients of q, k and g for one chunk of one head.
 
-BackwardTiles are [channels, tokens], so they are the left operands of every product and stay in registers.
+Tiles are [channels, tokens], so they are the left operands of every product and stay in registers.
 
 The usual gradient of a log decay is a suffix sum of `q dq - k dk`, in which the pairs that do not span the
 gate must cancel. What rounding leaves of them is then multiplied by a rate of 200. Here each decayed operand
@@ -13,32 +13,27 @@ import triton
 import triton.language as tl
 
 from tilewright.kda.backward.portable.activation_gradients import through_gate, through_norm
-from tilewright.kda.backward.portable.chunks import (
-    LEVELS,
-    clear_padding,
-    is_late,
-    is_live,
-    load_rows,
-    own_chunk,
-    separated,
-    store_rows,
-    to_border,
-)
+from tilewright.kda.backward.portable.chunks import clear_padding, own_chunk
 from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, Heads, Record, record_at
 from tilewright.kda.common.arguments import Tokens
 from tilewright.kda.common.gates import FLOOR, LIFT, LOG2_E, READY, lifted_log_decay
+from tilewright.kda.common.products import is_late, levels_of, separated, to_border
+from tilewright.kda.common.rows import is_live, load_rows, store_rows
 from tilewright.primitives.strided import Strided
 from tilewright.primitives.varlen import Sequences, Span
 
 
 class KeyGradients(NamedTuple):
-    """q's and k's gradients have a head for each value head."""
+    """With a gate for each channel, q's and k's gradients have a head for each value head."""
 
     q: Strided
     k: Strided
     g: Strided
     parameters: tl.tensor
-    """[chunks, HV, 2, K]: each chunk's share of the gradients of `A_log` and of `dt_bias`."""
+    """[chunks, HV, 2, K]: each chunk's share of the gradients of `A_log` and of `dt_bias`.
+
+    With a gate for each head, the last axis has one entry.
+    """
     END: tl.constexpr = tl.constexpr(0)  # see `tilewright.runtime.kernel`
 
 
@@ -178,7 +173,7 @@ def through_pairs(x: Columns, d: Columns, record: Record, tiles: BackwardTiles) 
     d_qk, d_kk = tl.load(record.d_qk + row * CHUNK + column), tl.load(record.d_kk + row * CHUNK + column)
     d_own = tl.load(record.d_own + column)
     d_q, d_k, d_g = d.q + d_own * x.k, d.k + d_own * x.q, d.g
-    for level in range(LEVELS):
+    for level in range(levels_of(CHUNK)):
         decay = decay_over(x.g, to_border(column, row, level), tiles.PRECISION)
         late, here = is_late(column, level), separated(row, column, level)
         # Across a border, only a late q meets an early k. So one product serves both.

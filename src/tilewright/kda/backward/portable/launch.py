@@ -9,6 +9,7 @@ from tilewright.kda.backward.portable.plan import BackwardPlan
 from tilewright.kda.backward.portable.prepare import kda_backward_prepare
 from tilewright.kda.backward.portable.records import BackwardTiles, Heads
 from tilewright.kda.backward.portable.scan import kda_backward_recompute_states, kda_backward_state_gradients
+from tilewright.kda.backward.portable.shared_keys import kda_backward_shared_keys
 from tilewright.kda.backward.portable.values import kda_backward_values
 from tilewright.kda.backward.problem import BackwardProblem
 from tilewright.kda.common.arguments import KdaCall
@@ -29,30 +30,32 @@ def list_launches(backward: BackwardProblem, plan: BackwardPlan) -> list[Launch]
     tokens, d_out = call.tokens(), reverse.strided("v")
     scans = problem.sequences * (plan.padded_values // plan.value_tile)
 
-    # Each step is a kernel, its programs for one head, and its own arguments.
+    # Each step is a kernel, its programs for a group of heads, that group's size, and its own arguments.
     prepare = Kernel(kda_backward_prepare, num_warps=2, num_stages=min(plan.stages, 2))
     state_gradients = Kernel(kda_backward_state_gradients, plan.pdl and not backward.state_only, num_warps=4)
-    steps: list[tuple[Kernel, int, tuple[Any, ...]]] = [
-        (prepare, plan.chunks, (tokens,)),
-        (state_gradients, scans, (d_out, reverse.states(None))),
+    steps: list[tuple[Kernel, int, int, tuple[Any, ...]]] = [
+        (prepare, plan.chunks, 1, (tokens,)),
+        (state_gradients, scans, 1, (d_out, reverse.states(None))),
     ]
     if not backward.state_only:
         d = {name: Strided(buffers[name], strides_of(specs[name])) for name in ("q", "k", "v", "g", "beta")}
         recompute_states = Kernel(kda_backward_recompute_states, num_warps=4)
         values = Kernel(kda_backward_values, num_warps=2, num_stages=2)
         keys = Kernel(kda_backward_keys, num_warps=4, num_stages=plan.stages)
+        if problem.per_head:
+            keys = Kernel(kda_backward_shared_keys, num_warps=8, num_stages=plan.stages)
         targets = KeyGradients(d["q"], d["k"], d["g"], buffers.get("parameters"))
-        steps.insert(1, (recompute_states, scans, (call.strided("v"), call.states(None))))
-        steps.append((values, plan.chunks, (tokens.betas, d_out, d["v"], d["beta"])))
-        steps.append((keys, plan.chunks, (tokens, d_out, targets)))
+        steps.insert(1, (recompute_states, scans, 1, (call.strided("v"), call.states(None))))
+        steps.append((values, plan.chunks, 1, (tokens.betas, d_out, d["v"], d["beta"])))
+        steps.append((keys, plan.chunks, plan.heads_per_program, (tokens, d_out, targets)))
 
     scratch, sequences, tiles = Buffer(SCRATCH, plan.operand_dtype), call.sequences(), _tiles(problem, plan)
     firsts = range(0, problem.value_heads, plan.heads_per_pass)
     passes = [Heads(first, min(plan.heads_per_pass, problem.value_heads - first)) for first in firsts]
     return [
-        kernel(programs * heads.size, scratch, sequences, heads, tiles, *args)
+        kernel(programs * heads.size // group, scratch, sequences, heads, tiles, *args)
         for heads in passes
-        for kernel, programs, args in steps
+        for kernel, programs, group, args in steps
     ]
 
 

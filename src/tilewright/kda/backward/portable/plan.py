@@ -42,6 +42,8 @@ class BackwardPlan:
     """Whether the two scans, which do not depend on each other, run side by side."""
     chunks: int
     """The chunk indices of one head."""
+    heads_per_program: int
+    """The value heads in one program of `keys` or `shared_keys`, which no pass divides."""
     heads_per_pass: int
     """Passes run one after another in the same scratch."""
     record_bytes: int
@@ -71,20 +73,23 @@ def plan(backward: BackwardProblem, device: Device) -> BackwardPlan:
     record_bytes = elements * operand_dtype.itemsize + 4 * (key_tile + 4 * CHUNK)
     chunks = count_chunks(problem, CHUNK)
     most_heads = max(SCRATCH_BUDGET // (chunks * record_bytes), FEWEST_HEADS)
+    together = problem.value_heads // problem.heads if problem.per_head else 1
+    groups = problem.value_heads // together
     return BackwardPlan(
         operand_dtype=operand_dtype,
         precision=precision if device.capability else "ieee",
         split_solve=problem.may_overshoot and not precise,
         key_tile=key_tile,
         key_slice=cut(problem.key_dim, 32),
-        key_part=cut(problem.key_dim, 64, precise_width=64),
+        key_part=key_tile if problem.per_head else cut(problem.key_dim, 64, precise_width=64),
         padded_values=padded_values,
         value_tile=value_tile,
         value_slice=cut(problem.value_dim, 32),
         stages=1 if precise or key_tile > 128 else 3 if tuned else 2,
         pdl=tuned,
         chunks=chunks,
-        heads_per_pass=cdiv(problem.value_heads, cdiv(problem.value_heads, most_heads)),
+        heads_per_program=together,
+        heads_per_pass=together * cdiv(groups, cdiv(groups, max(most_heads // together, 1))),
         record_bytes=record_bytes,
     )
 

@@ -24,6 +24,7 @@ class BackwardTiles(NamedTuple):
     SPLIT_SOLVE: tl.constexpr
     SCAN_STAGES: tl.constexpr
     PDL: tl.constexpr
+    UNROLLED_LEVELS: tl.constexpr = tl.constexpr(5)
 
 
 class Heads(NamedTuple):

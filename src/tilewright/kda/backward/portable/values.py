@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from tilewright.kda.backward.portable.activation_gradients import sigmoid_derivative
-from tilewright.kda.backward.portable.chunks import clear_padding, load_rows, own_chunk, store_rows
+from tilewright.kda.backward.portable.chunks import clear_padding, own_chunk
 from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, Heads, record_at
 from tilewright.kda.common.gates import Betas
+from tilewright.kda.common.rows import load_rows, store_rows
 from tilewright.primitives.strided import Strided
 from tilewright.primitives.varlen import Sequences, Span
 

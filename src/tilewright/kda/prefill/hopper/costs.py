@@ -31,6 +31,10 @@ SCAN_MARGIN = 1.3
 """Workers need time in hand, to catch up after a late chunk."""
 START_US, SPLIT_START_US, SPLIT_US = 16.0, 42.0, 0.06
 """The whole chip's time: what no work shortens, and what a chunk adds when sequences are split."""
+HEAD_HALF_STEP_US, HEAD_STEP_US = 0.6, 1.0
+"""The time for `kda_per_head` to take a chunk, with half of the value channels and with all."""
+HEAD_SPLIT_US, COMPOSE_US = 20.0, 1.5
+"""What splitting adds to its time: the two further launches, and each map that a state passes through."""
 
 
 class Range(NamedTuple):
@@ -70,13 +74,19 @@ class Bounds(NamedTuple):
 def bound_choices(problem: KdaProblem, width: int, multiprocessors: int) -> Bounds:
     """The bounds for workspace passes of `width` chunk indices."""
     heads, longest = problem.value_heads, min(cdiv(problem.tokens, CHUNK), width)
-    if problem.packed and problem.sequences > 1:
+    if problem.per_head:
+        cutoff = Range(ANY_LENGTH, ANY_LENGTH)
+    elif problem.packed and problem.sequences > 1:
         always = longest <= 2 or _on_chip_wins(heads, longest, multiprocessors)
         cutoff = Range(ANY_LENGTH * always, ANY_LENGTH)
     else:
         segments = heads * min(problem.sequences, cdiv(width, longest))
         cutoff = Range(*[ANY_LENGTH * _on_chip_wins(segments, longest, multiprocessors)] * 2)
-    split_wins = SPLIT_START_US + heads * longest * SPLIT_US < START_US + longest * HALF_STEP_US
+    if problem.per_head:
+        steps = (heads if problem.packed else heads * problem.batch) * longest / (multiprocessors // 2)
+        split_wins = HEAD_SPLIT_US + steps * (HEAD_STEP_US + HEAD_HALF_STEP_US) < longest * HEAD_HALF_STEP_US
+    else:
+        split_wins = SPLIT_START_US + heads * longest * SPLIT_US < START_US + longest * HALF_STEP_US
     # With `allow_neg_eigval` nearly every chunk overshoots, so the parts would be scanned in turn after all.
     may_split = split_wins and not problem.batch_invariant and problem.beta_ceiling != 2
     return Bounds(

@@ -8,10 +8,12 @@ from tilewright.kda.common.arguments import KdaCall, Tokens, schedule
 from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.intra_chunk.plan import CHUNK, DIM, REGISTERS, one_anchor_serves
 from tilewright.kda.intra_chunk.slices import Form
+from tilewright.kda.prefill.hopper.compose import STATE_ROWS, kda_compose
 from tilewright.kda.prefill.hopper.copies import kda_copy
 from tilewright.kda.prefill.hopper.costs import PREPARERS
 from tilewright.kda.prefill.hopper.on_chip.kernel import kda_on_chip
 from tilewright.kda.prefill.hopper.operands import WIDTH
+from tilewright.kda.prefill.hopper.per_head.kernel import kda_per_head
 from tilewright.kda.prefill.hopper.plan import (
     STAGE_BYTES,
     WIDE_BYTES,
@@ -21,7 +23,6 @@ from tilewright.kda.prefill.hopper.plan import (
     row_pitch,
 )
 from tilewright.kda.prefill.hopper.schedule import SIZE, kda_schedule
-from tilewright.kda.prefill.hopper.streamed.compose import STATE_ROWS, kda_compose
 from tilewright.kda.prefill.hopper.streamed.prepare import kda_prepare
 from tilewright.kda.prefill.hopper.streamed.scan import kda_scan
 from tilewright.kda.prefill.hopper.streamed.scratch import IMAGE, IMAGE_ROW, Scratch
@@ -36,6 +37,7 @@ from tilewright.runtime.tensors import VECTOR_BYTES, Buffer
 COPY = Kernel(kda_copy, num_warps=WARPS.value)
 SCHEDULE = Kernel(kda_schedule, num_warps=8)
 ON_CHIP = Kernel(kda_on_chip, num_warps=4, maxnreg=128, pdl=True)
+PER_HEAD = Kernel(kda_per_head, num_warps=4, maxnreg=128, pdl=True)
 PREPARE = Kernel(kda_prepare, num_warps=WARPS.value, maxnreg=REGISTERS, pdl=True)
 SCAN = Kernel(kda_scan, num_warps=4, maxnreg=168, pdl=True)
 COMPOSE = Kernel(kda_compose, num_warps=8, num_stages=3, pdl=True)
@@ -59,8 +61,15 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
     out, handed = call.outputs.out, call.scratch(torch.float32, plan.states_offset)
     sequences, states = call.sequences(), call.states(call.carry(plan.workspace))
     on_chip, streamed = _tables(call, plan.on_chip), _tables(call, plan.streamed)
-    scheduled = (bounds, on_chip, streamed, out, int(plan.copies_keys))
-    fed = (*_input_maps(problem, plan, tokens, v), tokens, out, states, handed)
+    scheduled = (
+        bounds,
+        on_chip,
+        streamed,
+        out,
+        int(plan.copies_keys),
+        tokens.group if problem.per_head else None,
+    )
+    maps, fed = _input_maps(problem, plan, tokens, v), (tokens, out, states, handed)
     launches = []
     for pass_, _, _ in schedule(problem, plan.workspace):
         width = pass_.end - pass_.first
@@ -72,9 +81,22 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
             SCHEDULE(
                 (on_chip.words + streamed.words) // SIZE.value, sequences, states, pass_, *scheduled, PDL=True
             ),
-            ON_CHIP(bounds.multiprocessors * bounds.on_chip, *fed, pass_, on_chip, form),
-            *_stream(call, plan, form, tokens, pass_),
         ]
+        if problem.per_head:
+            units, scanned = (
+                bounds.multiprocessors,
+                (*maps[:2], *_token_maps(call), *fed, pass_, on_chip, form),
+            )
+            launches += [
+                PER_HEAD(units, *scanned, 0),
+                _compose(units // 2 * bounds.split.most, handed, on_chip),
+            ]
+            launches += [PER_HEAD(units, *scanned, 1)] * bounds.split.most
+        else:
+            launches.append(
+                ON_CHIP(bounds.multiprocessors * bounds.on_chip, *maps, *fed, pass_, on_chip, form)
+            )
+            launches += _stream(call, plan, form, tokens, pass_)
     return launches
 
 
@@ -99,9 +121,13 @@ def _stream(
     return [
         PREPARE(PREPARERS * units, scratch, tokens, tables),
         SCAN(max(units, 4 * parts), *scanned, 0),
-        COMPOSE(parts * (DIM // STATE_ROWS.value), handed, tables, PDL=True),
+        _compose(parts, handed, tables),
         *([SCAN(2 * parts, *scanned, 1)] if parts else []),
     ]
+
+
+def _compose(workers: int, handed: Buffer, tables: Tables) -> Launch:
+    return COMPOSE(workers * (DIM // STATE_ROWS.value), handed, tables, PDL=True)
 
 
 def _plan_copies(call: KdaCall, plan: KdaHopperPlan) -> tuple[Tokens, Strided, list[InputCopy]]:
@@ -123,8 +149,10 @@ def _plan_copies(call: KdaCall, plan: KdaHopperPlan) -> tuple[Tokens, Strided, l
 
 def _input_maps(problem: KdaProblem, plan: KdaHopperPlan, tokens: Tokens, v: Strided) -> list[TensorMap]:
     rows = plan.workspace.width * CHUNK if plan.copies_keys else problem.tokens
+    shape = (problem.batch, rows, problem.heads)
     keys = [
-        _chunk_map(x, (problem.batch, rows, problem.heads), DIM // WARPS.value) for x in (tokens.q, tokens.k)
+        _raw_map(x, shape) if problem.per_head else _chunk_map(x, shape, DIM // WARPS.value)
+        for x in (tokens.q, tokens.k)
     ]
     return [*keys, _chunk_map(v, problem.out_shape[:3], WIDTH.value)]
 
@@ -150,10 +178,17 @@ def _tables(call: KdaCall, layout: TableLayout) -> Tables:
 
 
 def _chunk_map(x: Strided, shape: tuple[int, ...], width: int) -> TensorMap:
-    """The view that `InputMaps` describes, of a tensor with this batch, tokens and heads."""
+    """The view that `load_chunk` describes, of a tensor with this batch, tokens and heads."""
     (batch, tokens, heads), strides = shape, [n * x.strides.vector.value for n in x.strides[:3]]
     extents, box = (batch, heads, DIM // width, tokens, width), (1, 1, DIM // width, CHUNK, width)
     return tensor_map(x.data, extents, (strides[0], strides[2], width, strides[1], 1), box)
+
+
+def _raw_map(x: Strided, shape: tuple[int, ...]) -> TensorMap:
+    """The view that `load_raw` describes."""
+    (batch, tokens, heads), strides = shape, [n * x.strides.vector.value for n in x.strides[:3]]
+    box = (1, 1, CHUNK, WIDTH.value)
+    return tensor_map(x.data, (batch, heads, tokens, DIM), (strides[0], strides[2], strides[1], 1), box)
 
 
 def _operand_map(call: KdaCall, plan: KdaHopperPlan, pitch_bytes: int, loaded_bytes: int) -> TensorMap:

@@ -24,6 +24,8 @@ HALF_STEP_US, STEP_US = tl.constexpr(costs.HALF_STEP_US), tl.constexpr(costs.STE
 HALF_CHIP_US, CHIP_US = tl.constexpr(costs.HALF_CHIP_US), tl.constexpr(costs.CHIP_US)
 START_US, SCAN_MARGIN = tl.constexpr(costs.START_US), tl.constexpr(costs.SCAN_MARGIN)
 SPLIT_START_US, SPLIT_US = tl.constexpr(costs.SPLIT_START_US), tl.constexpr(costs.SPLIT_US)
+HEAD_HALF_STEP_US, HEAD_STEP_US = tl.constexpr(costs.HEAD_HALF_STEP_US), tl.constexpr(costs.HEAD_STEP_US)
+HEAD_SPLIT_US, COMPOSE_US = tl.constexpr(costs.HEAD_SPLIT_US), tl.constexpr(costs.COMPOSE_US)
 FEWEST_STEPS, PREPARERS = tl.constexpr(costs.FEWEST_STEPS), tl.constexpr(costs.PREPARERS)
 RING_SLACK, ANY_LENGTH = tl.constexpr(costs.RING_SLACK), tl.constexpr(costs.ANY_LENGTH)
 NEVER = tl.constexpr(1e30)
@@ -47,12 +49,15 @@ def kda_schedule(
     streamed: Tables,
     out: tl.tensor,
     copies_keys: tl.tensor,
+    group: tl.tensor | None,
     PDL: tl.constexpr,
 ) -> None:
     """Fills both schedules' tables, clears their sync flags, and zeroes the output that no scan will write.
 
     The first programs serve the on-chip schedule and the rest the streamed one, `SIZE` entries each. Every
     program makes the same choices for itself, so that none waits for another.
+
+    With a gate for each head, all work is on the chip, and `group` value heads share q and k.
     """
     first = tl.cast(0, tl.int64)
     if pass_.first > 0:
@@ -68,8 +73,12 @@ def kda_schedule(
         start, tables = start - on_chip.words.to(tl.int32), streamed
     index = start + tl.arange(0, SIZE)
     tl.store(tables.sync_flags + index, 0)
-    width, load, absent = mark_line(sequences, pass_, first, count, tables, cutoff, is_on_chip)
-    if is_on_chip:
+    width, load, absent = mark_line(
+        sequences, pass_, first, count, tables, cutoff, is_on_chip, group is not None
+    )
+    if group is not None:
+        workers = per_head_workers(tables, width, load, bounds, group)
+    elif is_on_chip:
         workers = on_chip_workers(tables, width, load, bounds)
     else:
         workers = streamed_workers(tables, width, load, bounds)
@@ -144,6 +153,7 @@ def mark_line(
     tables: Tables,
     cutoff: tl.tensor,
     is_on_chip: tl.tensor,
+    PER_HEAD: tl.constexpr,
 ) -> tuple[tl.tensor, Load, Range]:
     """Stores where each of this schedule's sequences starts in a head's part of its line.
 
@@ -157,7 +167,8 @@ def mark_line(
         n = start + tl.arange(0, SIZE)
         chunks, padded = chunks_of(sequences, pass_, first + n)
         taken = (n < count) & (chunks > 0) & ((chunks <= cutoff) == is_on_chip)
-        steps = tl.where(taken, tl.where(is_on_chip, tl.maximum(chunks + 1, FEWEST_STEPS), chunks), 0)
+        with_state = chunks + (FEWEST_STEPS - 1) if PER_HEAD else tl.maximum(chunks + 1, FEWEST_STEPS)
+        steps = tl.where(taken, tl.where(is_on_chip, with_state, chunks), 0)
         ends = tl.minimum(width + tl.cumsum(steps), tables.capacity)
         tl.store(tables.marks + 1 + n, ends, n < count)
         width, segments, longest = tl.max(ends), segments + taken, tl.maximum(longest, steps)
@@ -176,6 +187,38 @@ def on_chip_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bounds
         tl.cdiv(load.chunks, tl.cast(bounds.multiprocessors, tl.int32)), tl.minimum(load.longest, width)
     )
     return share_out(tables, load, steps, tl.cast(2, tl.int32), tl.cast(0, tl.int32), bounds)
+
+
+@triton.jit
+def per_head_workers(
+    tables: Tables, width: tl.tensor, load: Load, bounds: Bounds, group: tl.tensor
+) -> Workers:
+    """The fastest of three: a CTA for each worker, two that each take half of the values, or a split."""
+    units, longest = tl.cast(bounds.multiprocessors, tl.int32), tl.minimum(load.longest, width)
+    steps = tl.maximum(tl.cdiv(load.chunks, units), longest)
+    half_steps = tl.maximum(tl.cdiv(load.chunks, units // 2), longest)
+    halves = clamp(tl.where(half_steps * HEAD_HALF_STEP_US < steps * HEAD_STEP_US, 1, 2), bounds.halves)
+    steps = tl.where(halves == 1, half_steps, steps)
+    # If every head is cut alike, those of a group read the same q and k at the same time, from L2.
+    in_step = tl.cdiv(width, tl.maximum(width // tl.maximum(steps, 1), 1))
+    steps = tl.where((group > 1) & (in_step > steps) & (in_step < 1.1 * steps), in_step, steps)
+    whole_us = steps * tl.where(halves == 1, HEAD_HALF_STEP_US, HEAD_STEP_US)
+
+    workers = 1 + tl.arange(0, SIZE)
+    shares, opening_us = (
+        tl.cdiv(load.chunks, workers),
+        tl.where(4 * workers <= units, HEAD_HALF_STEP_US, HEAD_STEP_US),
+    )
+    us = (
+        HEAD_SPLIT_US
+        + shares * (opening_us + HEAD_HALF_STEP_US)
+        + longest // tl.maximum(shares, 1) * COMPOSE_US
+    )
+    us = tl.where((2 * workers <= units) & (workers >= bounds.workers.least), us, NEVER)
+    split, total = clamp((tl.min(us) < whole_us).to(tl.int32), bounds.split), 1 + tl.argmin(us, 0)
+    if split != 0:
+        steps, halves = tl.cdiv(load.chunks, total), tl.where(4 * total <= units, 1, 2)
+    return share_out(tables, load, steps, halves, split, bounds)
 
 
 @triton.jit

@@ -107,16 +107,17 @@ def half_step(
 @gluon.jit
 def clear_tail(tile: gl.shared_memory_descriptor, rows: gl.tensor) -> None:
     """What follows a sequence may be NaN, and 0 * NaN is NaN."""
-    row = gl.arange(0, CHUNK, gl.SliceLayout(1, VALUE_ROWS))[:, None]
-    tile.store(masked(tile.load(VALUE_ROWS), row < rows))
+    row = gl.arange(0, tile.shape[0], gl.SliceLayout(1, VALUE_ROWS))[:, None]
+    tile.store(masked(tile.load(VALUE_ROWS), row % CHUNK < rows))
 
 
 @gluon.jit
 def in_bfloat16(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """Converts it in place."""
     SHARED: gl.constexpr = tile.layout
+    ROWS: gl.constexpr = tile.shape[0]
     COLUMNS: gl.constexpr = tile.shape[1]
-    values = reinterpret(tile, gl.bfloat16, [CHUNK, COLUMNS], SHARED)
+    values = reinterpret(tile, gl.bfloat16, [ROWS, COLUMNS], SHARED)
     if tile.dtype != gl.bfloat16:
         values.store(tile.load(VALUE_ROWS).to(gl.bfloat16))
         fence_async_shared()

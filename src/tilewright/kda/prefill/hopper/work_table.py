@@ -132,7 +132,8 @@ def store_workers(workers: Workers, index: tl.tensor) -> None:
 
 
 @triton.jit
-def load_workers(tables: Tables) -> Workers:
+def load_workers(tables: Tables, in_halves: tl.tensor = False) -> Workers:
+    """`in_halves` gives each CTA half of the value channels, whatever the table says."""
     words = tables.work_table - ENTRY_WORDS
     total, steps, entries, ring = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
     halves, split, vacated = tl.load(words + 4), tl.load(words + 5), tl.load(words + 6)
@@ -141,7 +142,7 @@ def load_workers(tables: Tables) -> Workers:
         steps,
         entries,
         ring,
-        halves,
+        tl.where(in_halves, 1, halves),
         split,
         vacated,
         tables.heads,
@@ -149,6 +150,19 @@ def load_workers(tables: Tables) -> Workers:
         tables.work_table,
         tables.sync_flags,
     )
+
+
+@triton.jit
+def has_duty(workers: Workers, drawn: tl.tensor, closes: tl.tensor) -> tl.tensor:
+    """Whether there is work for the scanning CTA that drew this number, in a first or a closing launch."""
+    return drawn // (3 - workers.halves) < workers.total * (workers.split + 1 - closes)
+
+
+@triton.jit
+def duty_of(workers: Workers, drawn: tl.tensor, closes: tl.tensor) -> Duty:
+    half, drawn = drawn % (3 - workers.halves), drawn // (3 - workers.halves)
+    opening = tl.where(workers.split == 0, WHOLE, tl.where(drawn < workers.total, OPEN, MAP))
+    return Duty(drawn % workers.total, tl.where(closes != 0, CLOSE, opening), half)
 
 
 @triton.jit

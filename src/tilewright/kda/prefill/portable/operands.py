@@ -20,6 +20,7 @@ class PrefillTiles(NamedTuple):
     VALUE_TILE: tl.constexpr
     PRECISION: tl.constexpr
     SPLIT_SOLVE: tl.constexpr
+    UNROLLED_LEVELS: tl.constexpr = tl.constexpr(1)
 
 
 class OperandPointers(NamedTuple):

@@ -7,16 +7,22 @@ import triton
 import triton.language as tl
 
 from tilewright.kda.common.arguments import Tokens
-from tilewright.kda.common.gates import EPSILON, LIFT, decay_over, lifted_log_decay, load_beta
+from tilewright.kda.common.gates import load_beta
+from tilewright.kda.common.products import (
+    DecayedRows,
+    RowFactors,
+    decay_chunk,
+    inverse_norm,
+    levels_of,
+    separated,
+)
+from tilewright.kda.common.rows import is_live
 from tilewright.kda.common.segments import WorkspacePass, claim_block
 from tilewright.kda.prefill.portable import plan
 from tilewright.kda.prefill.portable.operands import OperandPointers, PrefillTiles, operands_at
-from tilewright.primitives.strided import Strided, tile_of
 from tilewright.primitives.varlen import Sequences, Span
 
 CHUNK = tl.constexpr(plan.CHUNK)
-LEVELS = tl.constexpr(4)
-"""Halvings that take a chunk down to single tokens."""
 
 
 @triton.jit
@@ -45,28 +51,14 @@ def prepare_chunk(
     """Keys stay as they came, exact in their own dtype, and their norms go into the small matrices."""
     SLICE: tl.constexpr = tiles.KEY_SLICE
     OPERAND: tl.constexpr = operands.q.dtype.element_ty
-    GATE: tl.constexpr = tl.float32 if tl.float32 == OPERAND else tl.float16
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    key_head, live = head // tokens.group.to(tl.int32), chunk.start + i < chunk.end
-    q_factor = inverse_norm(tokens.q, chunk, key_head, tiles, OPERAND, tokens.NORMALIZE) * tokens.scale
-    k_factor = inverse_norm(tokens.k, chunk, key_head, tiles, OPERAND, tokens.NORMALIZE)
-
-    qk, kk = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
-    for first in range(0, tiles.KEY_TILE, SLICE):
-        channel = first + tl.arange(0, SLICE)[None, :]
-        q = load_slice(tokens.q, chunk, key_head, channel, tiles.K)
-        k = load_slice(tokens.k, chunk, key_head, channel, tiles.K)
-        g = load_slice(tokens.gates.g, chunk, head, channel, tiles.K)
-        gates = lifted_log_decay(tokens.gates, g, head, channel, live & (channel < tiles.K), tiles.K, GATE)
-        qk, kk = add_products(qk, kk, q, k, gates, OPERAND, tiles.PRECISION)
-        since_start = decay_over(j <= i, gates, tiles.PRECISION)
-        tl.store(operands.q + channel, q * q_factor * since_start)
-        tl.store(operands.w + channel, k * since_start)
-        tl.store(operands.k + channel, k * decay_over(j > i, gates, tiles.PRECISION))
-        tl.store(operands.decay + channel, tl.exp2(tl.sum(gates.to(tl.float32), 0, keep_dims=True) / LIFT))
+    i, key_head = tl.arange(0, CHUNK)[:, None], head // tokens.group.to(tl.int32)
+    q_factor = inverse_norm(tokens.q, chunk, key_head, i, tiles, OPERAND, tokens.NORMALIZE) * tokens.scale
+    k_factor = inverse_norm(tokens.k, chunk, key_head, i, tiles, OPERAND, tokens.NORMALIZE)
+    targets = DecayedRows(operands.q, operands.w, operands.k, operands.decay)
+    qk, kk = decay_chunk(tokens, chunk, head, key_head, targets, RowFactors(q_factor, 1.0, 1.0), tiles)
     tl.store(operands.qk, qk * q_factor)
 
-    beta = load_beta(tokens.betas, chunk.batch, chunk.start + i, head, live)
+    beta = load_beta(tokens.betas, chunk.batch, chunk.start + i, head, is_live(chunk, i))
     k_factor_j = tl.trans(k_factor)
     solve = invert(kk * (-beta * k_factor) * k_factor_j, tiles.PRECISION) * k_factor * tl.trans(beta)
     tl.store(operands.solve, solve)
@@ -82,68 +74,12 @@ def prepare_chunk(
 
 
 @triton.jit
-def load_slice(x: Strided, chunk: Span, head: tl.tensor, channel: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """Loads some channels of a chunk in float32.
-
-    What lies past the sequence's end is not read, and becomes 0.
-    """
-    row = tl.arange(0, CHUNK)[:, None]
-    exists = (row < (chunk.end - chunk.start).to(tl.int32)) & (channel < K)
-    return tl.load(tile_of(x, chunk.batch, chunk.start, head, row, channel), exists, 0.0).to(tl.float32)
-
-
-@triton.jit
-def inverse_norm(
-    x: Strided,
-    chunk: Span,
-    head: tl.tensor,
-    tiles: PrefillTiles,
-    OPERAND: tl.constexpr,
-    NORMALIZE: tl.constexpr,
-) -> tl.tensor:
-    if NORMALIZE:
-        # The norm of the rounded row, so that the key which updates the state is a unit vector.
-        rows = load_slice(x, chunk, head, tl.arange(0, tiles.KEY_TILE)[None, :], tiles.K)
-        rows = rows.to(OPERAND).to(tl.float32)
-        return tl.rsqrt(tl.sum(rows * rows, 1, keep_dims=True) + EPSILON)
-    else:
-        return tl.full([CHUNK, 1], 1.0, tl.float32)
-
-
-@triton.jit
-def add_products(
-    qk: tl.tensor,
-    kk: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    gates: tl.tensor,
-    OPERAND: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Adds `q_i . k_j` for j <= i and `k_i . k_j` for j < i, each channel decayed from token j to token i.
-
-    Halving the chunk again and again separates each pair exactly once. The two tokens meet at that
-    border, so no exponent is ever positive.
-    """
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    qk += tl.where(i == j, tl.sum(q * k, 1, keep_dims=True), 0.0)
-    for level in range(LEVELS):
-        after_border = (i >> level) % 2 == 1
-        to_border = decay_over((i >> level == j >> level) & (after_border == (j <= i)), gates, PRECISION)
-        queries, keys = (q * to_border).to(OPERAND), (k * to_border).to(OPERAND)
-        separated = ((i ^ j) >> level == 1) & after_border
-        qk = tl.where(separated, tl.dot(queries, tl.trans(keys), qk, input_precision=PRECISION), qk)
-        kk = tl.where(separated, tl.dot(keys, tl.trans(keys), kk, input_precision=PRECISION), kk)
-    return qk, kk
-
-
-@triton.jit
 def invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`(I - lower)^-1` for a strictly lower triangle, by doubling the inverted diagonal blocks."""
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, lower, 0.0))
-    for level in range(1, LEVELS):
-        corner = tl.where((i ^ j) >> level == 1, lower, 0.0)
+    for level in range(1, levels_of(CHUNK)):
+        corner = tl.where(separated(i, j, level), lower, 0.0)
         inverse += tl.dot(
             tl.dot(inverse, corner, input_precision=PRECISION), inverse, input_precision=PRECISION
         )

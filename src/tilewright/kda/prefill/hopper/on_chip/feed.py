@@ -21,27 +21,27 @@ from tilewright.kda.intra_chunk.inputs import (
     locate,
     locate_betas,
 )
-from tilewright.kda.intra_chunk.norms import find_norms
+from tilewright.kda.intra_chunk.norms import find_norms, norms_in
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM, Form
 from tilewright.kda.prefill.hopper.on_chip.stages import (
     Barriers,
     Stages,
     inputs_in,
-    norms_in,
     raw_gates_in,
     store_gates,
 )
 from tilewright.kda.prefill.hopper.segments import prefetch_state
 from tilewright.kda.prefill.hopper.step import clear_tail, in_bfloat16
+from tilewright.kda.prefill.hopper.transfers import load_chunk
 from tilewright.kda.prefill.hopper.work_table import Duty, Workers, segment_from
-from tilewright.primitives.gluon import barrier, late_zero, pinned, reinterpret, tma_load
+from tilewright.primitives.gluon import barrier, late_zero, pinned
 from tilewright.primitives.pipeline import PipelineState, advance, arrive, state_at, wait
 from tilewright.primitives.strided import rows_on
 from tilewright.primitives.warp_matrices import TILE, WARPS
 
 
 class InputMaps(NamedTuple):
-    """TMA views whose axes are batch, head, slice of the channels, token and channel. A box is a chunk."""
+    """The TMA views that `load_chunk` reads."""
 
     q: gl.tensor
     k: gl.tensor
@@ -125,21 +125,6 @@ def feed_chunks(
 
 
 @gluon.jit
-def load_chunk(
-    tensor_map: gl.tensor,
-    batch: gl.tensor,
-    head: gl.tensor,
-    row: gl.tensor,
-    loaded: gl.shared_memory_descriptor,
-    tile: gl.shared_memory_descriptor,
-) -> None:
-    WIDTH: gl.constexpr = tensor_map.block_shape[-1]
-    LAYOUT: gl.constexpr = tensor_map.layout
-    box = reinterpret(tile, tensor_map.dtype, [1, 1, DIM // WIDTH, CHUNK, WIDTH], LAYOUT)
-    tma_load(tensor_map, [batch, head, 0, row, 0], loaded, box)
-
-
-@gluon.jit
 def activate_chunk(
     stages: Stages, stage: gl.tensor, tokens: Tokens, parameters: TokenParameters, rows: gl.tensor, form: Form
 ) -> None:
@@ -151,7 +136,7 @@ def activate_chunk(
         barrier()
     first = activate_tile(raw, 0, tokens.gates, parameters, rows)
     second = activate_tile(raw, TILE, tokens.gates, parameters, rows)
-    find_norms(norms_in(stages, stage), inputs, tokens, parameters.beta, rows, form.SOLVE_PARTS == 2)
+    find_norms(norms_in(stages.norms, stage), inputs, tokens, parameters.beta, rows, form.SOLVE_PARTS == 2)
     barrier()
     store_gates(inputs.g, first, second)
     in_bfloat16(stages.v.index(stage))

@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from tilewright.kda.common.states import States, snapshot_token
 from tilewright.kda.intra_chunk.decays import Products, decay_tiles, take_tile, waiting_keys
+from tilewright.kda.intra_chunk.norms import norms_in
 from tilewright.kda.intra_chunk.slices import Form
 from tilewright.kda.intra_chunk.solve import allocate_lower, solve_writes, sum_products
 from tilewright.kda.intra_chunk.spans import make_spans
@@ -14,7 +15,6 @@ from tilewright.kda.prefill.hopper.on_chip.stages import (
     Stages,
     inputs_in,
     load_gates,
-    norms_in,
     targets_in,
 )
 from tilewright.kda.prefill.hopper.segments import wants_halfway
@@ -50,7 +50,7 @@ def decay_segments(
             first = take_tile(inputs, 0, first_gates, spans)
             second = take_tile(inputs, TILE, second_gates, spans)
             barrier()  # the operands overwrite these inputs
-            norms = norms_in(stages, state.stage)
+            norms = norms_in(stages.norms, state.stage)
             decay_tiles(first, second, norms, products, targets, form, halfway, barriers.summed, summed)
             arrive(barriers.decayed, state)
             state, summed = advance(state, barriers.fed), advance(summed, barriers.summed)
@@ -72,7 +72,7 @@ def solve_segments(
     while step < workers.steps:
         segment = segment_from(workers, duty, step)
         for _ in range(segment.chunks):
-            norms = norms_in(stages, state.stage)
+            norms = norms_in(stages.norms, state.stage)
             targets = targets_in(stages, state.stage, handed, duty.worker)
             wait(barriers.decayed, state)
             sum_products(products, norms, lower, targets, form)

@@ -101,19 +101,6 @@ def raw_gates_in(stages: Stages, stage: gl.tensor) -> gl.shared_memory_descripto
 
 
 @gluon.jit
-def norms_in(stages: Stages, stage: gl.tensor) -> Norms:
-    x = stages.norms
-    return Norms(
-        x.q_factor.index(stage),
-        x.k_factor.index(stage),
-        x.beta.index(stage),
-        x.loss.index(stage),
-        x.erased.index(stage),
-        x.own.index(stage),
-    )
-
-
-@gluon.jit
 def targets_in(stages: Stages, stage: gl.tensor, handed: gl.tensor, worker: gl.tensor) -> OperandTargets:
     """Shared memory has no room for the halfway operands. They go where a split worker would keep its map."""
     halfway = handed_state(handed, worker, DIM + stage * TILE, 0)

@@ -1,29 +1,22 @@
-"""The stages of shared memory through which a scanning CTA's chunks pass."""
+"""The stages of shared memory around two scanning warpgroups, in `kda_scan` and in `kda_per_head`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.kda.prefill.hopper.streamed.scratch import allocate_images
-from tilewright.primitives.pipeline import (
-    allocate_barriers,
-    allocate_stages,
-    state_at,
-)
-
-OPERAND_STAGES, TOKEN_STAGES = gl.constexpr(5), gl.constexpr(8)
-"""Values come from DRAM, and their tiles stay until the outputs have left. So they get more."""
+from tilewright.primitives.pipeline import allocate_barriers, allocate_stages, state_at
 
 
 class ScanPipeline(NamedTuple):
     """The scan's pipeline, whose items are chunks. They are counted through all of a worker's segments."""
 
-    operands: gl.shared_memory_descriptor
+    operands: Any
+    """The kernel's own stages, which only its step reads."""
     tokens: gl.shared_memory_descriptor
     """Two tiles in each stage, one for each half: values on the way in, and outputs on the way out."""
     full: gl.shared_memory_descriptor
-    """The barriers that complete when TMA has brought a chunk."""
+    """The barriers that complete when a chunk is ready to be scanned."""
     scanned: gl.shared_memory_descriptor
     """The barriers that complete when a chunk's values have become outputs."""
     empty: gl.shared_memory_descriptor
@@ -31,13 +24,19 @@ class ScanPipeline(NamedTuple):
 
 
 @gluon.jit
-def allocate_pipeline(v_map: gl.tensor) -> ScanPipeline:
+def allocate_pipeline(
+    operands: gl.shared_memory_descriptor | gl.tuple,
+    v_map: gl.tensor,
+    STAGES: gl.constexpr,
+    FILLERS: gl.constexpr,
+) -> ScanPipeline:
+    """`FILLERS` is the number of warps that each bring a part of a chunk."""
     return ScanPipeline(
-        allocate_images(OPERAND_STAGES),
-        allocate_stages(v_map, 2 * TOKEN_STAGES),
-        allocate_barriers(TOKEN_STAGES, 1),
-        allocate_barriers(TOKEN_STAGES, 2),
-        allocate_barriers(TOKEN_STAGES, 1),
+        operands,
+        allocate_stages(v_map, 2 * STAGES),
+        allocate_barriers(STAGES, FILLERS),
+        allocate_barriers(STAGES, 2),
+        allocate_barriers(STAGES, 1),
     )
 
 

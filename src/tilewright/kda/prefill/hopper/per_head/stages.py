@@ -1,0 +1,96 @@
+"""The stages of shared memory in which a chunk's q and k wait while its small operands are made."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.kda.intra_chunk.slices import CHUNK, DIM
+from tilewright.kda.intra_chunk.spans import SQUARE
+from tilewright.kda.prefill.hopper.operands import FLAT, SWIZZLED
+from tilewright.primitives.gluon import reinterpret
+from tilewright.primitives.pipeline import allocate_barriers
+
+STAGES = gl.constexpr(7)
+RAW = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+BOTH = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * CHUNK.value, 16]))
+"""The layout of a product with the transpose of a stage's `raw`."""
+
+
+class HeadStage(NamedTuple):
+    """One chunk's buffers, or with a leading axis those of all stages. The package's docstring names them."""
+
+    raw: gl.shared_memory_descriptor
+    """The rows of k, and then those of q. One wgmma takes both in the time that it would take either."""
+    qk: gl.shared_memory_descriptor
+    solve: gl.shared_memory_descriptor
+    """First the triangular system, in float16, and then its inverse."""
+    solve_rest: gl.shared_memory_descriptor
+    """What rounding took from either. It is only written in a chunk that overshoots."""
+    log_decay: gl.shared_memory_descriptor
+    """log2 of the decay from the chunk's start through each token."""
+    beta: gl.shared_memory_descriptor
+    q_factor: gl.shared_memory_descriptor
+    """The inverse of q's norm, times `scale`."""
+    k_factor: gl.shared_memory_descriptor
+    erased: gl.shared_memory_descriptor
+    """`beta |k|^2`, the share of the state along its key that the token erases."""
+    recall: gl.shared_memory_descriptor
+    read: gl.shared_memory_descriptor
+    write: gl.shared_memory_descriptor
+    loaded: gl.shared_memory_descriptor
+    """The barrier that completes when q, k, the gates and beta have arrived."""
+    multiplied: gl.shared_memory_descriptor
+    """The barrier that completes when the triangular system stands."""
+
+
+@gluon.jit
+def allocate_head_stages() -> HeadStage:
+    return HeadStage(
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, 2 * CHUNK, DIM], RAW),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], SWIZZLED),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], SWIZZLED),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], SWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
+        allocate_barriers(STAGES, 2),
+        allocate_barriers(STAGES, 1),
+    )
+
+
+@gluon.jit
+def stage_at(stages: HeadStage, stage: gl.tensor) -> HeadStage:
+    return HeadStage(
+        stages.raw.index(stage),
+        stages.qk.index(stage),
+        stages.solve.index(stage),
+        stages.solve_rest.index(stage),
+        stages.log_decay.index(stage),
+        stages.beta.index(stage),
+        stages.q_factor.index(stage),
+        stages.k_factor.index(stage),
+        stages.erased.index(stage),
+        stages.recall.index(stage),
+        stages.read.index(stage),
+        stages.write.index(stage),
+        stages.loaded.index(stage),
+        stages.multiplied.index(stage),
+    )
+
+
+@gluon.jit
+def by_operand(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Parts a product in the layout `BOTH` into the columns of k and those of q."""
+    return x.reshape(x.shape[0], 2, CHUNK).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def as_system(square: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """Views the place of a solve as the triangular system, in a layout that can be cut into quadrants."""
+    return reinterpret(square, gl.float16, [CHUNK, CHUNK], SQUARE)
