@@ -2,7 +2,7 @@
 
 The two kernels differ only in two device functions, which return a new state:
 
-    STEPS(state, pipeline, source, first, end, workers, duty)
+    STEPS(state, pipeline, source, first, end, half)
     HALF_STEP(state, pipeline, source, count, tile, own)
 
 The first scans and releases the chunks with counts from `first` to `end`. The second scans only 16 tokens, of
@@ -99,7 +99,7 @@ def scan_segment(
                         halfway,
                     )
         end = gl.minimum(next_stop(states, segment, first, snapshot), gl.maximum(whole, first + 1))
-        state = STEPS(state, pipeline, source, count + first, count + end, workers, duty)
+        state = STEPS(state, pipeline, source, count + first, count + end, duty.half)
         first = end
     return state
 

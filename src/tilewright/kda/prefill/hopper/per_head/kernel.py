@@ -49,20 +49,39 @@ def kda_per_head(
     workers = load_workers(tables, closes != 0)
     if not has_duty(workers, drawn, closes):
         return
+    if drawn < 0:  # never, but ptxas then keeps the maps' addresses in uniform registers
+        q_map, k_map, v_map, out_map = k_map, q_map, out_map, v_map
     duty, maps = duty_of(workers, drawn, closes), InputMaps(q_map, k_map, v_map)
     gl.warp_specialize(
         [
             (consume, (pipeline, form, states, handed, pass_, workers, duty, gl.to_tensor(0))),
-            (consume, (pipeline, form, states, handed, pass_, workers, duty, gl.to_tensor(1))),
-            (multiply_segments, (pipeline.operands, tokens, workers, duty, form)),
+            (consume_or_multiply, (pipeline, tokens, form, states, handed, pass_, workers, duty)),
+            (multiply_segments, (pipeline.operands, tokens, workers, duty, form, gl.to_tensor(0))),
             (load_segments, (pipeline, maps, tokens, states, workers, duty)),
             (solve_alternately, (pipeline, workers, duty, form, gl.to_tensor(0))),
             (solve_alternately, (pipeline, workers, duty, form, gl.to_tensor(1))),
             (store_chunks, (pipeline, out_map, out, workers, duty, False)),
         ],
         worker_num_warps=[4, 4, 1, 1, 1, 1],
-        worker_num_regs=[176, 88, 72, 72, 72, 72],
+        worker_num_regs=[160, 120, 72, 72, 72, 72],
     )
+
+
+@gluon.jit
+def consume_or_multiply(
+    pipeline: ScanPipeline,
+    tokens: Tokens,
+    form: Form,
+    states: States,
+    handed: gl.tensor,
+    pass_: WorkspacePass,
+    workers: Workers,
+    duty: Duty,
+) -> None:
+    """With no half to scan, the second warpgroup shares the products, which take longer than a lone scan."""
+    if workers.halves == 1:
+        multiply_segments(pipeline.operands, tokens, workers, duty, form, gl.to_tensor(1))
+    consume(pipeline, form, states, handed, pass_, workers, duty, gl.to_tensor(1))
 
 
 @gluon.jit

@@ -1,4 +1,7 @@
-"""The producer warp. It loads q, k and v by TMA, and activates and sums the gates, one in each lane."""
+"""The producer warp. It loads q, k and v by TMA, and activates and sums the gates, one token in each lane.
+
+Each TMA instruction takes it 120 cycles or more, so it has little time for anything else.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,13 +24,13 @@ from tilewright.kda.prefill.hopper.pipeline import ScanPipeline
 from tilewright.kda.prefill.hopper.segments import prefetch_state
 from tilewright.kda.prefill.hopper.transfers import first_value_row, load_values
 from tilewright.kda.prefill.hopper.work_table import Duty, Workers, WorkerSegment, segment_from
-from tilewright.primitives.gluon import barrier, late_zero, prefetch, reinterpret, tma_load
+from tilewright.primitives.gluon import barrier, late_zero, reinterpret, tma_load
 from tilewright.primitives.pipeline import PipelineState, state_at, wait
 from tilewright.primitives.strided import element, rows_on
 
-LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
-AHEAD = gl.constexpr(4 * CHUNK)
-"""How many tokens ahead the gates and beta are brought to L2. One chunk's time would not cover DRAM's."""
+BATCH = gl.constexpr(4)
+"""The chunks whose gates are activated together. One chunk's would be a chain of 400 cycles of latency."""
+BY_CHUNK = gl.constexpr(gl.BlockedLayout([BATCH.value, 1], [1, 32], [1, 1], [0, 1]))
 
 
 @gluon.jit
@@ -54,39 +57,47 @@ def load_segment(
     segment: WorkerSegment,
     count: gl.tensor,
 ) -> None:
-    span, head, lane = segment.extent.span, segment.head, gl.arange(0, CHUNK, LANES)
-    gates = element(tokens.gates.g, span.batch, span.start + lane, head, 0)
-    betas = element(tokens.betas.beta, span.batch, span.start + lane, head, 0)
-    g, beta = gl.load(gates, lane < segment.rows, 0.0), gl.load(betas, lane < segment.rows, 0.0)
+    TOKENS: gl.constexpr = BATCH * CHUNK
+    span, head = segment.extent.span, segment.head
+    chunk = gl.arange(0, BATCH, gl.SliceLayout(1, BY_CHUNK))[:, None]
+    token = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, BY_CHUNK))[None, :]
+    gates = element(tokens.gates.g, span.batch, span.start + token, head, 0)
+    betas = element(tokens.betas.beta, span.batch, span.start + token, head, 0)
+    g, beta = gl.load(gates, token < segment.rows, 0.0), gl.load(betas, token < segment.rows, 0.0)
     rate, bias = rate_of(load_log_rate(tokens.gates, head)), load_bias(tokens.gates, head, 0, 1) + late_zero()
     key_head, row = head // tokens.group.to(gl.int32), first_value_row(duty, segment)
-    for done in range(0, segment.rows, CHUNK):
-        place, rows = state_at(pipeline.full, count), segment.rows - done
-        stage, lap_before = (
-            stage_at(pipeline.operands, place.stage),
-            PipelineState(place.stage, 1 - place.phase),
-        )
-        wait(pipeline.scanned, lap_before)
-        mbarrier.expect(stage.loaded, 2 * 2 * CHUNK * DIM)
-        load_raw(maps, span.batch, key_head, segment.key_start + done, stage)
+    for start in range(0, segment.rows, TOKENS):
+        rows = segment.rows - start
+        lifted = activate_gates(tokens.gates, g, rate, bias, token < rows, gl.float32)
+        log_decays = by_chunk(gl.associative_scan(lifted * (1 / LIFT), 1, plus))
+        shares = by_chunk(activate_betas(tokens.betas, beta, token < rows))
+        gates, betas = rows_on(gates, tokens.gates.g, TOKENS), rows_on(betas, tokens.betas.beta, TOKENS)
+        g, beta = gl.load(gates, token < rows - TOKENS, 0.0), gl.load(betas, token < rows - TOKENS, 0.0)
+        for done in range(start, gl.minimum(start + TOKENS, segment.rows), CHUNK):
+            stage, place = stage_at(pipeline.operands, count), state_at(pipeline.full, count)
+            lap_before, full = PipelineState(place.stage, 1 - place.phase), pipeline.full.index(place.stage)
+            wait(pipeline.scanned, lap_before)
+            stage.log_decay.store(log_decays[0])
+            stage.beta.store(shares[0])
+            barrier()
+            mbarrier.expect(stage.loaded, 2 * 2 * CHUNK * DIM)
+            load_raw(maps, span.batch, key_head, segment.key_start + done, stage)
+            wait(pipeline.empty, lap_before)
+            load_values(pipeline, count, maps.v, full, workers, duty, segment, row + done, 0)
+            log_decays, shares, count = rotated(log_decays), rotated(shares), count + 1
 
-        own_g, own_beta = g.to(gl.float32), beta.to(gl.float32)
-        gates, betas = rows_on(gates, tokens.gates.g, CHUNK), rows_on(betas, tokens.betas.beta, CHUNK)
-        g, beta = gl.load(gates, lane < rows - CHUNK, 0.0), gl.load(betas, lane < rows - CHUNK, 0.0)
-        lifted = activate_gates(tokens.gates, own_g, rate, bias + late_zero(), lane < rows, gl.float32)
-        stage.log_decay.store(gl.associative_scan(lifted * (1 / LIFT), 0, plus))
-        stage.beta.store(activate_betas(tokens.betas, own_beta, lane < rows))
-        barrier()
-        mbarrier.arrive(stage.loaded)
-        if rows >= AHEAD + CHUNK:
-            prefetch(rows_on(gates, tokens.gates.g, AHEAD - CHUNK))
-            prefetch(rows_on(betas, tokens.betas.beta, AHEAD - CHUNK))
 
-        wait(pipeline.empty, lap_before)
-        load_values(
-            pipeline, count, maps.v, pipeline.full.index(place.stage), workers, duty, segment, row + done, 0
-        )
-        count += 1
+@gluon.jit
+def by_chunk(batch: gl.tensor) -> gl.tuple:
+    even, odd = batch.permute(1, 0).reshape(CHUNK, 2, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    return first, second, third, fourth
+
+
+@gluon.jit
+def rotated(batch: gl.tuple) -> gl.tuple:
+    return batch[1], batch[2], batch[3], batch[0]
 
 
 @gluon.jit

@@ -11,18 +11,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from tilewright.kda.common.arguments import Tokens
 from tilewright.kda.common.gates import EPSILON
 from tilewright.kda.intra_chunk.inverse import rounding_error
-from tilewright.kda.intra_chunk.norms import overshoots
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM, Form
 from tilewright.kda.prefill.hopper.per_head.stages import (
+    BOTH,
     RAW,
     HeadStage,
     as_system,
+    by_operand,
     stage_at,
 )
-from tilewright.kda.prefill.hopper.step import BY_TOKEN, clear_tail, in_bfloat16
+from tilewright.kda.prefill.hopper.step import clear_tail, in_bfloat16
 from tilewright.kda.prefill.hopper.work_table import Duty, Workers, segment_from
-from tilewright.primitives.gluon import barrier, reinterpret, widened
-from tilewright.primitives.pipeline import advance, arrive, first_state, wait
+from tilewright.primitives.gluon import barrier, reinterpret
+from tilewright.primitives.pipeline import arrive, state_at, wait
 from tilewright.primitives.warp_matrices import HALF, TILE, WARPS, halves, renamed
 
 OWN_ROWS = gl.constexpr(
@@ -49,16 +50,20 @@ BY_ROW, BY_COLUMN = (gl.constexpr(gl.SliceLayout(axis, PAIRS.value)) for axis in
 
 
 @gluon.jit
-def multiply_segments(stages: HeadStage, tokens: Tokens, workers: Workers, duty: Duty, form: Form) -> None:
-    state, step = first_state(False), gl.to_tensor(0)
+def multiply_segments(
+    stages: HeadStage, tokens: Tokens, workers: Workers, duty: Duty, form: Form, count: gl.tensor
+) -> None:
+    """Takes the worker's chunks from the `count`-th. In a CTA with one half, it takes every other one."""
+    step, end = gl.to_tensor(0), gl.to_tensor(0)
     while step < workers.steps:
         segment = segment_from(workers, duty, step)
-        for n in range(segment.chunks):
-            wait(stages.loaded, state)
-            multiply_chunk(stage_at(stages, state.stage), tokens, segment.rows - n * CHUNK, form)
-            arrive(stages.multiplied, state)
-            state = advance(state, stages.loaded)
-        step = segment.following
+        first, step, end = end, segment.following, end + segment.chunks
+        while count < end:
+            place = state_at(stages.loaded, count)
+            wait(stages.loaded, place)
+            multiply_chunk(stage_at(stages, count), tokens, segment.rows - (count - first) * CHUNK, form)
+            arrive(stages.multiplied, place)
+            count += 3 - workers.halves
 
 
 @gluon.jit
@@ -71,16 +76,16 @@ def multiply_chunk(stage: HeadStage, tokens: Tokens, rows: gl.tensor, form: Form
         fence_async_shared()
         barrier()
     own = stage.raw.load(OWN_ROWS).reshape(2, WARPS, HALF, DIM).permute(1, 0, 2, 3).reshape(WARPS, TILE, DIM)
-    left = renamed(own.reshape(2 * CHUNK, DIM), gl.DotOperandLayout(0, BY_TOKEN, 2))
-    both = gl.zeros([2 * CHUNK, CHUNK], gl.float32, BY_TOKEN)
-    both = warpgroup_mma(left, stage.raw.slice(0, CHUNK).permute([1, 0]), both, use_acc=False, is_async=True)
-    wide = widened(halves(own)[1])
-    qq = renamed(gl.sum(wide * wide, 2).reshape(CHUNK), BY_ROW)
+    left = renamed(own.reshape(2 * CHUNK, DIM), gl.DotOperandLayout(0, BOTH, 2))
+    both = gl.zeros([2 * CHUNK, 2 * CHUNK], gl.float32, BOTH)
+    both = warpgroup_mma(left, stage.raw.permute([1, 0]), both, use_acc=False, is_async=True)
     i, j = gl.arange(0, CHUNK, BY_ROW)[:, None], gl.arange(0, CHUNK, BY_COLUMN)[None, :]
     # Each gate is floored, so these sums stay above -736, and their difference is right to 1e-4.
     between = stage.log_decay.load(BY_ROW)[:, None] - stage.log_decay.load(BY_COLUMN)[None, :]
     decay, beta = gl.exp2(gl.where(j <= i, between, float("-inf"))), stage.beta.load(BY_ROW)
-    kk, qk = by_row(warpgroup_mma_wait(0, deps=[both, left])[0])
+    with_k, with_q = by_operand(warpgroup_mma_wait(0, deps=[both, left])[0])
+    kk, qk = by_row(with_k)
+    qq = diagonal_of(by_row(with_q)[1])
     store_norms(stage, tokens, qq, diagonal_of(kk), form)
     barrier()
 
@@ -89,8 +94,7 @@ def multiply_chunk(stage: HeadStage, tokens: Tokens, rows: gl.tensor, form: Form
     system = kk * decay * loss[:, None] * k_factor[None, :]  # the inverse never reads its diagonal
     as_system(stage.solve).store(system.to(gl.float16))
     if form.SOLVE_PARTS == 2:
-        if overshoots(stage.erased):
-            as_system(stage.solve_rest).store(rounding_error(system, gl.float16))
+        as_system(stage.solve_rest).store(rounding_error(system, gl.float16))
 
 
 @gluon.jit

@@ -7,13 +7,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from tilewright.kda.intra_chunk.inverse import Parts, invert_chunk, rounding_error
 from tilewright.kda.intra_chunk.norms import overshoots
 from tilewright.kda.intra_chunk.slices import CHUNK, Form
-from tilewright.kda.prefill.hopper.per_head.load import LANES
 from tilewright.kda.prefill.hopper.per_head.stages import HeadStage, as_system, stage_at
 from tilewright.kda.prefill.hopper.pipeline import ScanPipeline
 from tilewright.kda.prefill.hopper.sync_flags import OVERSHOT
 from tilewright.kda.prefill.hopper.work_table import Duty, Workers, segment_from
 from tilewright.primitives.pipeline import arrive, state_at, wait
 from tilewright.primitives.warp_matrices import TILE, beside, filled, read_column, read_row, stacked
+
+LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
 @gluon.jit
@@ -26,9 +27,8 @@ def solve_alternately(
         segment = segment_from(workers, duty, step)
         step, end = segment.following, end + segment.chunks
         while count < end:
-            place = state_at(pipeline.full, count)
-            wait(pipeline.operands.multiplied, place)
-            stage = stage_at(pipeline.operands, place.stage)
+            wait(pipeline.operands.multiplied, state_at(pipeline.operands.multiplied, count))
+            stage = stage_at(pipeline.operands, count)
             store_factors(stage)
             if form.SOLVE_PARTS == 1:
                 store_inverse(stage, 1)
@@ -38,7 +38,7 @@ def solve_alternately(
             else:
                 store_inverse(stage, 1)
             fence_async_shared()  # also for what the products' warpgroup stored
-            arrive(pipeline.full, place)
+            arrive(pipeline.full, state_at(pipeline.full, count))
             count += 2
 
 

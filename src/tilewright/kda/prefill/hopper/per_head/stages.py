@@ -9,9 +9,12 @@ from tilewright.kda.intra_chunk.slices import CHUNK, DIM
 from tilewright.kda.intra_chunk.spans import SQUARE
 from tilewright.kda.prefill.hopper.operands import FLAT, SWIZZLED
 from tilewright.primitives.gluon import reinterpret
-from tilewright.primitives.pipeline import allocate_barriers
+from tilewright.primitives.pipeline import allocate_barriers, state_at
 
 STAGES = gl.constexpr(7)
+BARRIERS = gl.constexpr(8)
+"""The length of the rings `loaded` and `multiplied`. It is even, so a warp that takes every other chunk sees
+all phases of its barriers. One that skipped a phase could mistake the phase before it for its own."""
 RAW = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 BOTH = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * CHUNK.value, 16]))
 """The layout of a product with the transpose of a stage's `raw`."""
@@ -26,7 +29,7 @@ class HeadStage(NamedTuple):
     solve: gl.shared_memory_descriptor
     """First the triangular system, in float16, and then its inverse."""
     solve_rest: gl.shared_memory_descriptor
-    """What rounding took from either. It is only written in a chunk that overshoots."""
+    """What rounding took from either. Only a chunk that overshoots uses it."""
     log_decay: gl.shared_memory_descriptor
     """log2 of the decay from the chunk's start through each token."""
     beta: gl.shared_memory_descriptor
@@ -59,13 +62,14 @@ def allocate_head_stages() -> HeadStage:
         gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
         gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
         gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
-        allocate_barriers(STAGES, 2),
-        allocate_barriers(STAGES, 1),
+        allocate_barriers(BARRIERS, 1),
+        allocate_barriers(BARRIERS, 1),
     )
 
 
 @gluon.jit
-def stage_at(stages: HeadStage, stage: gl.tensor) -> HeadStage:
+def stage_at(stages: HeadStage, count: gl.tensor) -> HeadStage:
+    stage, signal = state_at(stages.raw, count).stage, state_at(stages.loaded, count).stage
     return HeadStage(
         stages.raw.index(stage),
         stages.qk.index(stage),
@@ -79,8 +83,8 @@ def stage_at(stages: HeadStage, stage: gl.tensor) -> HeadStage:
         stages.recall.index(stage),
         stages.read.index(stage),
         stages.write.index(stage),
-        stages.loaded.index(stage),
-        stages.multiplied.index(stage),
+        stages.loaded.index(signal),
+        stages.multiplied.index(signal),
     )
 
 

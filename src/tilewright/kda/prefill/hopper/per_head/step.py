@@ -3,7 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
     mma_v2,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -17,8 +16,7 @@ from tilewright.kda.prefill.hopper.operands import WIDTH
 from tilewright.kda.prefill.hopper.per_head.stages import BOTH, by_operand, stage_at
 from tilewright.kda.prefill.hopper.pipeline import ScanPipeline, tile_of
 from tilewright.kda.prefill.hopper.step import BY_TOKEN, STATE, as_left
-from tilewright.kda.prefill.hopper.work_table import Duty, Workers
-from tilewright.primitives.gluon import late_zero, widened
+from tilewright.primitives.gluon import from_lane, late_zero, widened
 from tilewright.primitives.pipeline import state_at, wait
 from tilewright.primitives.warp_matrices import TILE, renamed
 
@@ -32,53 +30,41 @@ def scan_on_raw_keys(
     form: Form,
     first: gl.tensor,
     end: gl.tensor,
-    workers: Workers,
-    duty: Duty,
+    half: gl.tensor,
 ) -> gl.tensor:
-    """Chunks that overshoot have a loop of their own.
-
-    Around a branch, ptxas computes descriptors in every thread.
-    """
+    """Chunks that overshoot have a loop of their own, since a branch would slow the others' wgmmas."""
     if form.SOLVE_PARTS == 1:
         for count in range(first, end):
             wait(pipeline.full, state_at(pipeline.full, count))
-            state = take_step(state, pipeline, count, workers, duty, False)
+            state = take_step(state, pipeline, count, half, False)
     else:
+        precise = await_overshoot(pipeline, first)
         while first < end:
-            while comes_next(pipeline, first, end, False):
-                state = take_step(state, pipeline, first, workers, duty, False)
-                first += 1
-            while comes_next(pipeline, first, end, True):
-                state = take_step(state, pipeline, first, workers, duty, True)
-                first += 1
+            for PRECISE in gl.static_range(2):
+                while (first < end) & (precise == PRECISE):
+                    precise = await_overshoot(pipeline, gl.minimum(first + 1, end - 1))
+                    state = take_step(state, pipeline, first, half, PRECISE)
+                    first += 1
     return state
 
 
 @gluon.jit
-def comes_next(pipeline: ScanPipeline, count: gl.tensor, end: gl.tensor, PRECISE: gl.constexpr) -> gl.tensor:
-    """Waits for the `count`-th chunk if there is one, and says whether it is of this kind."""
+def await_overshoot(pipeline: ScanPipeline, count: gl.tensor) -> gl.tensor:
+    """Waits for the `count`-th chunk, and returns 1 if it overshoots and else 0."""
     place = state_at(pipeline.full, count)
-    mbarrier.wait(pipeline.full.index(place.stage), place.phase, count < end)
-    return (count < end) & (overshoots(pipeline.operands.erased.index(place.stage)) == PRECISE)
+    wait(pipeline.full, place)
+    return from_lane(overshoots(pipeline.operands.erased.index(place.stage)).to(gl.int32), 0)
 
 
 @gluon.jit
 def take_step(
-    state: gl.tensor,
-    pipeline: ScanPipeline,
-    count: gl.tensor,
-    workers: Workers,
-    duty: Duty,
-    PRECISE: gl.constexpr,
+    state: gl.tensor, pipeline: ScanPipeline, count: gl.tensor, half: gl.tensor, PRECISE: gl.constexpr
 ) -> gl.tensor:
     """Three products form the chain: `k @ S`, the solve and the update. All else runs in their shadow.
 
     A `PRECISE` step adds what rounding took from `solve @ y`, whose terms cancel on a repeated key.
     """
-    chunk, tile = (
-        stage_at(pipeline.operands, state_at(pipeline.full, count).stage),
-        tile_of(pipeline, count, duty.half),
-    )
+    chunk, tile = stage_at(pipeline.operands, count), tile_of(pipeline, count, half)
     decay = gl.exp2(as_row(chunk.log_decay.slice(CHUNK - 1, 1), STATE))
     state = warpgroup_mma_wait(0, deps=[state])  # nothing is in flight, but ptxas would add waits of its own
     held, both = as_left(state, BOTH), gl.zeros([WIDTH, 2 * CHUNK], gl.float32, BOTH)
@@ -116,7 +102,7 @@ def step_halfway_on_raw_keys(
     own: gl.tensor,
 ) -> gl.tensor:
     """The state after the chunk's first 16 tokens. It is seldom wanted, so this takes no care for speed."""
-    chunk = stage_at(pipeline.operands, state_at(pipeline.full, count).stage)
+    chunk = stage_at(pipeline.operands, count)
     before, solve = gl.convert_layout(state, BY_WARPS), chunk.solve.slice(0, TILE)
     recalled = product(
         before, chunk.raw.slice(0, CHUNK).permute([1, 0]), gl.zeros([WIDTH, CHUNK], gl.float32, BY_WARPS)

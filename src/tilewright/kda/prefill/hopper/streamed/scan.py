@@ -94,11 +94,10 @@ def scan_chunks(
     scratch: Scratch,
     first: gl.tensor,
     end: gl.tensor,
-    workers: Workers,
-    duty: Duty,
+    half: gl.tensor,
 ) -> gl.tensor:
     for count in range(first, end):
-        chunk, tile = operands_of(pipeline, scratch, count), tile_of(pipeline, count, duty.half)
+        chunk, tile = operands_of(pipeline, scratch, count), tile_of(pipeline, count, half)
         wait(pipeline.full, state_at(pipeline.full, count))
         state = scan_chunk(state, chunk, in_bfloat16(tile), tile, True)
         release(pipeline, count)
