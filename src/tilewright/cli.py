@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from tilewright import __version__
-from tilewright.bench import kda, layer, linear, passes, peers, serving, timing, training, vocoder
+from tilewright.bench import gdn, kda, layer, linear, passes, peers, serving, timing, training, vocoder
 from tilewright.bench.chart import draw_chart
 from tilewright.bench.report import Report, collect, versions
 from tilewright.bench.workloads import GATES, SERVED_SHAPES, SHAPES, errors, least_bytes, make_workload
@@ -78,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     mode.add_argument("--train", action="store_true", help=about)
     prefill.set_defaults(command=bench_kda)
     for name, module, about in (
+        ("gdn", gdn, "Gated DeltaNet's prefill, decode and a Qwen3.5 layer, beside FlashInfer and FLA"),
         ("serving", serving, "KDA as servers call it: host time, decode, pools and short sequences"),
         ("layer", layer, "a whole Kimi-Linear layer and the ops around its KDA, beside transformers and FLA"),
         ("linear", linear, "linear layers in each weight format, beside cuBLAS and humming"),

@@ -1,5 +1,6 @@
 """Tilewright as FLA's backend, through FLA's own entry points."""
 
+import inspect
 import logging
 import os
 from unittest import mock
@@ -7,7 +8,18 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.cases import DEVICE, assert_identical, boundaries, decode, dense, raw_case, ready_case, run
+import tilewright as tw
+from tests.support.cases import (
+    DEVICE,
+    assert_identical,
+    boundaries,
+    decode,
+    dense,
+    per_head,
+    raw_case,
+    ready_case,
+    run,
+)
 from tilewright.bench.workloads import errors
 from tilewright.integrations.fla import register
 from tilewright.kda.reference import recurrent_kda
@@ -16,6 +28,7 @@ from tilewright.runtime.log import announce
 pytestmark = pytest.mark.fla
 
 kda = pytest.importorskip("fla.ops.kda")
+gdn = pytest.importorskip("fla.ops.gated_delta_rule")
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +59,31 @@ def test_prefill_runs_on_tilewright(make, caplog):
     case = make([70, 30])
     assert_identical(kda.chunk_kda(**case, output_final_state=True), run(case, "auto"))
     assert "FLA's chunk_kda runs on Tilewright" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"])
+def test_gated_deltanets_functions_have_flas_parameters_in_its_order(name):
+    signatures = (inspect.signature(getattr(module, name)).parameters.values() for module in (tw, gdn))
+    ours, theirs = ([x.name for x in found if x.kind is x.POSITIONAL_OR_KEYWORD] for found in signatures)
+    assert ours == theirs
+
+
+def test_gated_deltanets_prefill_and_its_gradients_run_on_tilewright(caplog):
+    case = per_head(raw_case([70, 30]))
+    leaf = case["g"].requires_grad_()
+    got, want = gdn.chunk_gated_delta_rule(**case, output_final_state=True, stray=1), run(case, "auto")
+    assert_identical(got, want)
+    assert_identical(*(torch.autograd.grad(x[0].sum(), leaf) for x in (got, want)))
+    assert "FLA's chunk_gated_delta_rule runs on Tilewright" in caplog.text
+
+
+def test_fla_serves_gated_deltanets_context_parallelism():
+    case, context = (
+        per_head(raw_case([70])) | {"initial_state": None},
+        mock.Mock(cu_seqlens=boundaries(0, 70)),
+    )
+    with mock.patch("fla.ops.gated_delta_rule.chunk.ChunkGatedDeltaRuleFunction") as own:
+        assert gdn.chunk_gated_delta_rule(**case, cp_context=context) is own.apply.return_value
 
 
 def test_positional_arguments_aliases_and_stray_keywords_mean_what_they_mean_to_fla():

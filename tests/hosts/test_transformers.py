@@ -9,7 +9,19 @@ import torch
 
 import tilewright as tw
 from tests.support.cases import DEVICE
-from tests.support.models import BUILDERS, TOLERANCE, ops_of, prompt, stock_model, transformers
+from tests.support.models import (
+    BUILDERS,
+    PROJECTIONS,
+    TOLERANCE,
+    first_layer,
+    kimi_linear,
+    olmo_hybrid,
+    ops_of,
+    prompt,
+    qwen3_5,
+    stock_model,
+    transformers,
+)
 from tests.support.products import normal
 from tilewright.runtime.accuracy import relative_error
 
@@ -69,8 +81,9 @@ def test_a_prefill_continues_from_a_cache(models):
 
 
 @torch.no_grad()
-def test_in_bf16_the_error_is_like_the_stock_models():
-    stock = stock_model().bfloat16()
+@pytest.mark.parametrize("build", PROJECTIONS)
+def test_in_bf16_the_error_is_like_the_stock_models(build):
+    stock = stock_model(build).bfloat16()
     want = copy.deepcopy(stock).float()(prompt(2, 200)).logits
     ours = tw.accelerate(copy.deepcopy(stock))
     assert relative_error(ours(prompt(2, 200)).logits, want) <= 1.25 * relative_error(
@@ -90,7 +103,7 @@ def test_gradients_are_the_stock_models(kernel_calls):
 
 def test_each_models_layer_has_the_stock_gradients(models):
     x, dy = normal(2, 2, 20, 128, dtype=torch.float32)
-    layers = (next(x for x in model.modules() if hasattr(x, "forget_gate")) for model in models)
+    layers = map(first_layer, models)
     gradients = (torch.autograd.grad(y(x.requires_grad_()), [x, *y.parameters()], dy) for y in layers)
     for want, got in zip(*gradients, strict=True):
         assert relative_error(got, want) <= TOLERANCE
@@ -110,8 +123,9 @@ def cached_tensors(cache):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 @pytest.mark.parametrize("recording", [False, True])
-def test_the_cache_holds_what_the_stock_models_does_after_every_call(mode, recording):
-    stock = stock_model()
+@pytest.mark.parametrize("build", PROJECTIONS)
+def test_the_cache_holds_what_the_stock_models_does_after_every_call(build, mode, recording):
+    stock = stock_model(build)
     models = stock, tw.accelerate(copy.deepcopy(stock))
     caches = [transformers.DynamicCache(config=stock.config) for _ in models]
     keeps_states = hasattr(caches[0], "get_recurrent_states_to_keep")
@@ -130,9 +144,11 @@ def test_the_cache_holds_what_the_stock_models_does_after_every_call(mode, recor
 
 
 @torch.no_grad()
-def test_a_compiled_decode_step_updates_the_cache():
-    layer, x = tw.accelerate(stock_model()).model.layers[0].self_attn, normal(2, 9, 128, dtype=torch.float32)
-    cache = transformers.DynamicCache(config=stock_model().config)
+@pytest.mark.parametrize("build", PROJECTIONS)
+def test_a_compiled_decode_step_updates_the_cache(build):
+    torch.compiler.reset()
+    model, x = tw.accelerate(stock_model(build)), normal(2, 9, 128, dtype=torch.float32)
+    layer, cache = first_layer(model), transformers.DynamicCache(config=model.config)
     layer(x[:, :6], cache)
     step = torch.compile(layer, fullgraph=True, backend="aot_eager")
     got = torch.cat([step(token, cache) for token in x[:, 6:].split(1, 1)], 1)
@@ -140,14 +156,15 @@ def test_a_compiled_decode_step_updates_the_cache():
 
 
 @torch.no_grad()
-def test_nothing_but_views_lies_between_the_projections_and_the_ops():
-    layer = tw.accelerate(stock_model()).model.layers[0].self_attn.bfloat16()
+@pytest.mark.parametrize(("build", "convolutions"), [(kimi_linear, 1), (qwen3_5, 1), (olmo_hybrid, 2)])
+def test_nothing_but_views_lies_between_the_projections_and_the_ops(build, convolutions):
+    layer = first_layer(tw.accelerate(stock_model(build))).bfloat16()
     x = normal(2, 9, 128)
     work = [
         op.__name__ for op in ops_of(lambda: layer(x)) if not (op.is_view or "_unsafe_view" in op.__name__)
     ]
     assert [name.split(".")[0] for name in work if name != "mm.default"] == [
-        "causal_conv1d",
+        *["causal_conv1d"] * convolutions,
         "kda",
         "rms_norm_gated",
     ]
@@ -174,15 +191,22 @@ def halve_output(module, args, output):
 
 
 @pytest.mark.parametrize(
-    "name", ["k_proj", "b_proj", "forget_gate", "forget_gate.f_b_proj", "g_a_proj", "o_norm"]
+    ("build", "name"),
+    [
+        *(
+            (kimi_linear, x)
+            for x in ("k_proj", "b_proj", "forget_gate", "forget_gate.f_b_proj", "g_a_proj", "o_norm")
+        ),
+        *((qwen3_5, x) for x in ("in_proj_qkv", "in_proj_a", "norm")),
+    ],
 )
 @pytest.mark.parametrize("change", ["hook", "adapter", "forward"])
 @torch.no_grad()
-def test_a_submodule_that_is_changed_later_still_takes_effect(name, change):
-    stock = stock_model()
+def test_a_submodule_that_is_changed_later_still_takes_effect(build, name, change):
+    stock = stock_model(build)
     ours, before = tw.accelerate(copy.deepcopy(stock)), stock(prompt(1, 20)).logits
     for model in (stock, ours):
-        layer = model.model.layers[0].self_attn
+        layer = first_layer(model)
         module = layer.get_submodule(name)
         if change == "hook":
             module.register_forward_hook(halve_output)
@@ -259,8 +283,9 @@ def test_copies_and_pickles_stay_accelerated_with_weights_of_their_own(kernel_ca
 
 
 @torch.no_grad()
-def test_a_model_with_offloaded_layers_keeps_its_hooks(kernel_calls):
-    model = stock_model()
+@pytest.mark.parametrize("build", [kimi_linear, olmo_hybrid])
+def test_a_model_with_offloaded_layers_keeps_its_hooks(build, kernel_calls):
+    model = stock_model(build)
     want = model(prompt(1, 20)).logits
     tw.accelerate(pytest.importorskip("accelerate").cpu_offload(model, torch.device(DEVICE)))
     assert relative_error(model(prompt(1, 20)).logits, want) <= TOLERANCE
@@ -268,8 +293,10 @@ def test_a_model_with_offloaded_layers_keeps_its_hooks(kernel_calls):
 
 
 @torch.no_grad()
-def test_an_accelerated_model_compiles_to_one_graph(kernel_calls):
-    model = tw.accelerate(stock_model())
+@pytest.mark.parametrize("build", PROJECTIONS)
+def test_an_accelerated_model_compiles_to_one_graph(build, kernel_calls):
+    torch.compiler.reset()
+    model = tw.accelerate(stock_model(build))
     call = {
         "input_ids": prompt(1, 20),
         "position_ids": torch.arange(20, device=DEVICE)[None],

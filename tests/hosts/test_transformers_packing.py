@@ -8,7 +8,18 @@ import torch.distributed as dist
 
 import tilewright as tw
 from tests.support.cases import DEVICE
-from tests.support.models import BUILDERS, TOLERANCE, glm5_next, ops_of, prompt, stock_model, transformers
+from tests.support.models import (
+    BUILDERS,
+    TOLERANCE,
+    glm5_next,
+    kimi_linear,
+    ops_of,
+    prompt,
+    qwen3_5,
+    qwen3_next,
+    stock_model,
+    transformers,
+)
 from tilewright.runtime.accuracy import relative_error
 
 pytestmark = pytest.mark.transformers
@@ -67,6 +78,27 @@ def test_documents_stay_apart_however_the_batch_marks_them(build, names):
         assert relative_error(tw.accelerate(stock)(**call).logits, want) <= TOLERANCE
 
 
+def positions_with_an_image(text, rows):
+    """Qwen3.5's positions, where each document's tokens 3 to 8 are an image of 2 by 3 patches."""
+    patch = text - 3
+    image = 3 + torch.stack([0 * patch, patch // 3, patch % 3])
+    return torch.cat([text[None], torch.where(patch < 0, text, torch.where(patch < 6, image, text - 3))])[
+        -rows:
+    ]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("stated", [(), ("cu_seq_lens_q",)], ids=["implied", "stated"])
+@pytest.mark.parametrize("rows", [3, 4])
+def test_positions_with_rows_for_images_mark_documents_too(rows, stated):
+    stock, batch = stock_model(qwen3_5), packed(*LENGTHS)
+    positions = positions_with_an_image(batch["position_ids"], rows)
+    documents = zip(batch["input_ids"].split(LENGTHS, 1), positions.split(LENGTHS, 2), strict=True)
+    want = torch.cat([stock(x, position_ids=y).logits for x, y in documents], dim=1)
+    got = tw.accelerate(stock)(**pick(batch, *stated), position_ids=positions).logits
+    assert relative_error(got, want) <= TOLERANCE
+
+
 @torch.no_grad()
 def test_positions_that_run_on_do_not_undo_stated_boundaries():
     stock, batch = stock_model(), packed(*LENGTHS)
@@ -77,8 +109,12 @@ def test_positions_that_run_on_do_not_undo_stated_boundaries():
 
 @torch.no_grad()
 @pytest.mark.parametrize("name", ["position_ids", "seq_idx", "sees"])
-def test_each_row_can_have_documents_of_its_own(name):
-    stock, rows = stock_model(), {(30, 45): packed(30, 45), (75,): packed(75), (1, 4, 70): packed(1, 4, 70)}
+@pytest.mark.parametrize("build", [kimi_linear, qwen3_next, qwen3_5])
+def test_each_row_can_have_documents_of_its_own(build, name):
+    stock, rows = (
+        stock_model(build),
+        {(30, 45): packed(30, 45), (75,): packed(75), (1, 4, 70): packed(1, 4, 70)},
+    )
     want = torch.cat([alone(stock, batch, lengths) for lengths, batch in rows.items()])
     batch = {key: torch.cat([row[key] for row in rows.values()]) for key in ("input_ids", name)}
     assert relative_error(tw.accelerate(stock)(**pick(batch, name)).logits, want) <= TOLERANCE
@@ -160,8 +196,9 @@ def test_a_compiled_step_is_one_graph_for_any_documents(name):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_gradients_are_those_of_the_documents_alone(checkpointing):
-    stock, batch = stock_model().train(), packed(*LENGTHS)
+@pytest.mark.parametrize("build", [kimi_linear, qwen3_next])
+def test_gradients_are_those_of_the_documents_alone(build, checkpointing):
+    stock, batch = stock_model(build).train(), packed(*LENGTHS)
     ours = tw.accelerate(copy.deepcopy(stock))
     if checkpointing:
         ours.gradient_checkpointing_enable()

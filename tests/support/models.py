@@ -1,4 +1,4 @@
-"""Tiny transformers models with KDA layers, random weights and real gate magnitudes."""
+"""Tiny transformers models with KDA or Gated DeltaNet layers, random weights and real gate magnitudes."""
 
 import math
 
@@ -51,20 +51,66 @@ def bailing_hybrid():
     return transformers.BailingHybridForCausalLM(config)
 
 
+def gdn_options(heads, value_heads, dims):
+    common = {
+        name: x for name, x in SHARED.items() if not name.endswith(("_rank", "_dim", "mlp_layer_types"))
+    }
+    sizes = {
+        "num_key_heads": heads,
+        "num_value_heads": value_heads,
+        "key_head_dim": dims[0],
+        "value_head_dim": dims[1],
+    }
+    return common | {f"linear_{name}": x for name, x in sizes.items()}
+
+
+QWEN = gdn_options(2, 4, (128, 128)) | {"head_dim": 32}
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+
+
+def qwen3_next():
+    return transformers.Qwen3NextForCausalLM(transformers.Qwen3NextConfig(**QWEN, mlp_only_layers=[0, 1, 2]))
+
+
+def qwen3_5():
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.Qwen3_5Config(text_config=QWEN, vision_config=vision)
+    return transformers.Qwen3_5ForConditionalGeneration(config)
+
+
+def qwen3_5_moe():
+    return transformers.Qwen3_5MoeForCausalLM(transformers.Qwen3_5MoeTextConfig(**QWEN, **EXPERTS))
+
+
+def olmo_hybrid():
+    return transformers.OlmoHybridForCausalLM(transformers.OlmoHybridConfig(**gdn_options(2, 2, (96, 192))))
+
+
 @torch.no_grad()
 def stock_model(build=kimi_linear):
-    """One head has Kimi-Linear's steepest gate, and the other remembers the whole prompt."""
+    """One head has Kimi-Linear's steepest gate, and another remembers the whole prompt."""
     torch.manual_seed(0)
     model = build().to(DEVICE).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
-            parameter.view(-1).copy_(torch.tensor([math.log(201), math.log(0.22)]))
+            parameter.view(-1).copy_(torch.linspace(math.log(201), math.log(0.22), parameter.numel()))
         elif name.endswith("dt_bias"):
             parameter.normal_(-4, 3)
     return model
 
 
-BUILDERS = [kimi_linear, glm5_next, bailing_hybrid]
+BUILDERS = [kimi_linear, glm5_next, bailing_hybrid, qwen3_next, qwen3_5, qwen3_5_moe, olmo_hybrid]
+PROJECTIONS = [kimi_linear, qwen3_next, qwen3_5, olmo_hybrid]
+"""A model for each way of making the convolution's inputs."""
+
+
+def first_layer(model):
+    return next(x for x in model.modules() if hasattr(x, "conv1d"))
 
 
 def prompt(*shape):

@@ -45,7 +45,9 @@ def run_benchmark(
     def row(gate: str, shape: str) -> Row:
         workload = make_workload(*shape_named(shape), gate, device)
         want = (*workload.solve(), workload.solve_snapshots() if served else None)
-        results = {name: _measure(name in ours, peer, workload, want) for name, peer in entrants.items()}
+        results = {
+            name: check_and_time(name in ours, peer, workload, want) for name, peer in entrants.items()
+        }
         case = {"shape": shape, "gate": gate, "floor_us": workload.floor_bytes() / bandwidth}
         return Row(table=f"{gate} gates", case=case, results=results, ours=len(ours))
 
@@ -53,7 +55,7 @@ def run_benchmark(
     return collect(rows, progress, backend=backend, copy_tb_per_s=bandwidth / 1e6, host_us=host_us)
 
 
-def _measure(is_ours: bool, peer: peers.Peer, workload: Workload, want: tuple[Any, ...]) -> Measurement:
+def check_and_time(is_ours: bool, peer: peers.Peer, workload: Workload, want: tuple[Any, ...]) -> Measurement:
     try:
         call = peer.bind(workload)
         error = errors(call(), want)
@@ -70,7 +72,7 @@ def _measure(is_ours: bool, peer: peers.Peer, workload: Workload, want: tuple[An
 
 
 def _host_times(entrants: dict[str, peers.Peer], shape: str, device: torch.device) -> dict[str, float]:
-    """Host times on 64 tokens, with a gate that every peer takes. `_measure` reports a peer that fails."""
+    """Host times on 64 tokens, with a gate that every peer takes. Its row reports a peer that fails."""
     heads, lengths = shape_named(shape)
     long, short = (make_workload(heads, tokens, "bounded_slow", device) for tokens in (lengths, [64]))
     times = {}

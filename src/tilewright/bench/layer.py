@@ -34,7 +34,7 @@ def measure(device: torch.device) -> Iterator[Row]:
     with_fla = all(map(importlib.util.find_spec, ("fla", "einops")))
     yield from measure_ops(device, with_fla)
     if importlib.util.find_spec("transformers"):
-        cases = LayerCases(device, with_fla and importlib.util.find_spec("fla.layers") is not None)
+        cases = kimi_linear(device, with_fla and importlib.util.find_spec("fla.layers") is not None)
         yield from (part() for part in (cases.prefill, cases.decode, cases.training, cases.packing))
 
 
@@ -81,27 +81,34 @@ def _passes(op: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor) -> 
     return {"forward": lambda: [op(*inputs)], "backward": backward}
 
 
-class LayerCases:
-    def __init__(self, device: torch.device, with_fla: bool) -> None:
-        from transformers.models.kimi_linear import modeling_kimi_linear as kimi
+def kimi_linear(device: torch.device, with_fla: bool) -> "LayerCases":
+    from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 
-        self.config = kimi.KimiLinearConfig(hidden_size=WIDTH, linear_num_heads=HEADS, linear_head_dim=DIM)
-        gates = make_workload(HEADS, [1], "softplus", device)
-        with device, torch.no_grad():
-            stock = kimi.KimiLinearDeltaAttention(self.config, layer_idx=0)
-            stock.forget_gate.A_log.view(-1).copy_(gates.A_log)
-            stock.forget_gate.dt_bias.copy_(gates.dt_bias.view(-1))
-            self.x, self.dy = torch.randn(2, 1, TOKENS, WIDTH, dtype=torch.bfloat16)
-            self.layers = {OURS: accelerate(copy.deepcopy(stock.bfloat16())), "stock": stock}
-            self.layers |= {"fla": FlaLayer(stock)} if with_fla else {}
-            self.exact = copy.deepcopy(stock).float()
+    config = kimi.KimiLinearConfig(hidden_size=WIDTH, linear_num_heads=HEADS, linear_head_dim=DIM)
+    gates = make_workload(HEADS, [1], "softplus", device)
+    with device, torch.no_grad():
+        stock = kimi.KimiLinearDeltaAttention(config, layer_idx=0)
+        stock.forget_gate.A_log.view(-1).copy_(gates.A_log)
+        stock.forget_gate.dt_bias.copy_(gates.dt_bias.view(-1))
+        cases = LayerCases(stock, config, "chunk_kimi_delta_attention")
+        cases.layers |= {"fla": FlaLayer(stock)} if with_fla else {}
+    return cases
+
+
+class LayerCases:
+    def __init__(self, stock: Any, config: Any, stock_kernel: str) -> None:
+        """`stock_kernel` names the function that the layer calls for a prefill."""
+        self.config, module = config, inspect.getmodule(stock)
+        self.x, self.dy = torch.randn(2, 1, TOKENS, config.hidden_size, dtype=torch.bfloat16)
+        self.layers = {OURS: accelerate(copy.deepcopy(stock.bfloat16())), "stock": stock}
+        self.exact = copy.deepcopy(stock).float()
         # The float32 layer keeps to transformers' own PyTorch code, since FLA would multiply in TF32.
-        eager = inspect.unwrap(kimi.chunk_kimi_delta_attention)
-        self.exact.forward = mock.patch.object(kimi, "chunk_kimi_delta_attention", eager)(self.exact.forward)
+        eager = inspect.unwrap(getattr(module, stock_kernel))
+        self.exact.forward = mock.patch.object(module, stock_kernel, eager)(self.exact.forward)
 
     @torch.no_grad()
     def prefill(self) -> Row:
-        """Its floor is the time of the layer's nine projections."""
+        """Its floor is the time of the layer's projections."""
         head, results = self.x[:, :CHECKED_TOKENS], {}
         want = self.exact(head.float())
         for name, layer in self.layers.items():
@@ -112,7 +119,7 @@ class LayerCases:
             results[name] = Measurement(us=us, errors={"output": error})
         linears = [x for x in self.exact.modules() if isinstance(x, nn.Linear)]
         operands = [(self.x.new_empty(TOKENS, x.in_features).normal_(), x.weight.bfloat16()) for x in linears]
-        operands = [(self.x[0] if x.shape[1] == WIDTH else x, weight) for x, weight in operands]
+        operands = [(self.x[0] if x.shape[1] == self.x.shape[2] else x, weight) for x, weight in operands]
         projections = timing.device_us(lambda: [x @ weight.T for x, weight in operands])
         return Row(
             table="Prefill", case={"tokens": TOKENS, "projections alone": projections}, results=results

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from tilewright.bench.workloads import DIM, Workload
 from tilewright.kda.api import chunk_kda
+from tilewright.kda.gated_delta_rule import chunk_gated_delta_rule
 from tilewright.kda.reference import log_decay
 
 Call = Callable[[], tuple[Any, ...]]
@@ -36,7 +38,8 @@ class Peer:
 
 
 def tilewright(w: Workload, backend: str = "auto") -> Call:
-    return functools.partial(chunk_kda, **w.arguments(), output_final_state=True, backend=backend)
+    prefill = chunk_gated_delta_rule if w.per_head else chunk_kda
+    return functools.partial(prefill, **w.arguments(), output_final_state=True, backend=backend)
 
 
 def fla(w: Workload) -> Call:
@@ -45,6 +48,32 @@ def fla(w: Workload) -> Call:
 
     arguments = w.arguments() | {"dt_bias": w.dt_bias.flatten(), "cu_seqlens_cpu": w.cu_seqlens.cpu()}
     return lambda: fla_chunk_kda(**arguments, output_final_state=True, safe_gate=w.lower_bound is not None)
+
+
+def fla_gdn(w: Workload) -> Call:
+    os.environ.setdefault("FLA_FLASH_QLA", "0")  # keeps FLA on its own kernels
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule as prefill
+
+    arguments = w.arguments() | {"cu_seqlens_cpu": w.cu_seqlens.cpu()}
+    return lambda: prefill(**arguments, output_final_state=True)
+
+
+def flashinfer(w: Workload, split: bool) -> Call:
+    """FlashInfer fuses no norm or activation, so it is handed their results."""
+    if w.q.shape[3] != DIM or w.v.shape[3] != DIM:
+        raise UnsupportedWorkload(f"takes heads of {DIM} channels only")
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule as prefill
+
+    q, k = (F.normalize(x[0].float(), dim=-1).to(x.dtype) for x in (w.q, w.k))
+    alpha = log_decay(w.g.float(), w.A_log, w.dt_bias, None)[0].exp()
+    options = {"g": alpha, "beta": w.beta[0].float().sigmoid(), "initial_state": w.initial_state}
+    sequences = {"cu_seqlens": w.cu_seqlens, "max_seqlen": int(w.cu_seqlens.diff().max())}
+
+    def call() -> tuple[torch.Tensor, torch.Tensor]:
+        out, final = prefill(q, k, w.v[0], **options, **sequences, output_final_state=True, use_cp=split)
+        return out[None], final
+
+    return call
 
 
 def flashkda(w: Workload) -> Call:
@@ -117,4 +146,14 @@ PEERS = {
     "flashkda": Peer(flashkda, lambda: importlib.util.find_spec("flash_kda") is not None),
     "flashkda_vllm": Peer(flashkda_vllm, lambda: _vllm_library() is not None),
     "cudnn": Peer(cudnn, lambda: _package_file("cudnn", "linear_attention") is not None),
+}
+GDN_PEERS = {
+    "fla": Peer(fla_gdn, PEERS["fla"].installed, stalls=True),
+    **{
+        name: Peer(
+            functools.partial(flashinfer, split=split),
+            lambda: _package_file("flashinfer", "gdn_prefill.py") is not None,
+        )
+        for name, split in (("flashinfer", False), ("flashinfer_split", True))
+    },
 }

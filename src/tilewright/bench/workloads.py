@@ -97,10 +97,15 @@ class Workload:
     """[N, H, V, K]"""
     cu_seqlens: torch.Tensor
 
+    @property
+    def per_head(self) -> bool:
+        """Whether the gate is Gated DeltaNet's."""
+        return self.g.ndim == 3
+
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments for `chunk_kda` or `chunk_gated_delta_rule`. The reference takes them too."""
         return {
-            name: x for name, x in vars(self).items() if name != "lower_bound" or self.g.ndim == 4
+            name: x for name, x in vars(self).items() if name != "lower_bound" or not self.per_head
         } | FUSED
 
     def floor_bytes(self) -> int:
@@ -169,10 +174,14 @@ def make_workload(
 
 
 def make_gdn_workload(
-    heads: int, value_heads: int, lengths: list[int], device: torch.device | str
+    heads: int,
+    value_heads: int,
+    lengths: list[int],
+    device: torch.device | str,
+    dims: tuple[int, int] = (DIM, DIM),
 ) -> Workload:
     """Its rates are Qwen3-Next's, up to 16. The slowest head keeps a token for some ten thousand more."""
-    w = make_workload(value_heads, lengths, "softplus", device)
+    w = make_workload(value_heads, lengths, "softplus", device, dims=dims)
     q, k = (x[:, :, :heads].contiguous() for x in (w.q, w.k))
     rates = torch.linspace(0.01, 16, value_heads, device=device)
     return replace(w, q=q, k=k, g=w.g[..., 0] / 2, A_log=rates.log(), dt_bias=torch.full_like(rates, -5))

@@ -12,10 +12,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model) -> Model:
-    """Makes a transformers model's KDA layers or DAC codec run on Tilewright, in place, and returns it.
+    """Makes a transformers model's KDA or Gated DeltaNet layers, or its DAC codec, run on Tilewright.
 
-    Its weights and state dict stay as they are, and no other model changes. A call of DAC that needs
-    gradients runs the stock code. A KDA layer that does not look as expected stays as it is, with a warning.
+    It changes the model in place, and returns it. Its weights and state dict stay as they are, and no other
+    model changes. A call of DAC that needs gradients runs the stock code. A layer that does not look as
+    expected stays as it is, with a warning.
 
     Raises:
         ValueError: The model has no layer that Tilewright knows. It is left unchanged.
@@ -26,9 +27,9 @@ def accelerate(model: Model) -> Model:
     if not (layers or coders or any(map(is_kda_layer, model.modules()))):
         raise ValueError(
             f"{type(model).__name__} has no layer that Tilewright knows, and is unchanged. It knows the KDA "
-            "layers of transformers' own models, and its DacModel. For code that calls FLA, see "
-            "tilewright.integrations.fla; for another vocoder, tilewright.vocoder"
+            "and Gated DeltaNet layers of transformers' own models, and its DacModel. For code that calls "
+            "FLA, see tilewright.integrations.fla; for another vocoder, tilewright.vocoder"
         )
-    message = "%s: %d KDA layers and %d DAC encoders or decoders now run on Tilewright"
+    message = "%s: %d delta-rule layers and %d DAC encoders or decoders now run on Tilewright"
     logger.info(message, type(model).__name__, layers, coders)
     return model

@@ -1,4 +1,6 @@
-"""Tilewright as a backend of flash-linear-attention: after `register()`, FLA's KDA functions run on it.
+"""Tilewright as a backend of flash-linear-attention: after `register()`, FLA's delta rules run on it.
+
+That covers KDA's prefill and decode, and Gated DeltaNet's prefill. FLA asks no backend for its decode.
 
 FLA asks a backend before it has checked anything, and serves a call itself if the backend declines. FLA also
 checks less than Tilewright does, so a call that Tilewright's checks refuse is handed back to FLA.
@@ -14,25 +16,24 @@ from torch import Tensor
 from tilewright.integrations.hosts import announce
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
 from tilewright.kda.common.limits import LARGEST_DIM
+from tilewright.kda.gated_delta_rule import chunk_gated_delta_rule
 from tilewright.runtime.device import describe_device
 
 __all__ = ["register"]
 
 Verdict = tuple[bool, str | None]
 
-_PREFILL = inspect.signature(chunk_kda).parameters
-_POSITIONAL = [name for name, x in _PREFILL.items() if x.kind is x.POSITIONAL_OR_KEYWORD]
-"""FLA's parameters too, in its order."""
-_KEYWORDS = {*_POSITIONAL, "A_log", "dt_bias", "chunk_size", "transpose_state_layout"}
-"""FLA ignores any other, so a call through FLA does too."""
+_KEYWORDS = {"use_gate_in_kernel", "A_log", "dt_bias", "chunk_size", "transpose_state_layout"}
+"""What FLA reads besides its positional parameters. It ignores any other, so a call through FLA does too."""
 _refusal: ContextVar[str | None] = ContextVar("refusal", default=None)
 """Why Tilewright refused the call that FLA is now being asked again."""
 
 
 def register() -> None:
-    """Makes Tilewright FLA's first choice for KDA in this process. `FLA_TILEWRIGHT=0` switches it off."""
+    """Makes Tilewright FLA's first choice in this process. `FLA_TILEWRIGHT=0` switches it off."""
     try:
         from fla import backends
+        from fla.ops.gated_delta_rule import chunk as gated
         from fla.ops.kda import chunk, fused_recurrent
     except ImportError as error:
         raise ImportError(f"Tilewright's FLA backend needs fla-core 0.6 or later: {error}") from error
@@ -40,7 +41,8 @@ def register() -> None:
     policy = {"backend_type": "tilewright", "env_var": "FLA_TILEWRIGHT", "priority": 0}
     backend = type("TilewrightBackend", (backends.BaseBackend,), policy)
     for entry, verifier, ours in (
-        (chunk.chunk_kda, _verify_prefill, _prefill),
+        (chunk.chunk_kda, *_prefill(chunk_kda)),
+        (gated.chunk_gated_delta_rule, *_prefill(chunk_gated_delta_rule)),
         (fused_recurrent.fused_recurrent_kda_fwd, _verify_decode, _decode),
     ):
         backends.register(entry, backend=backend, verifier=verifier)(_or_else(ours, entry))
@@ -62,18 +64,24 @@ def _or_else(ours: Callable[..., Any], entry: Callable[..., Any]) -> Callable[..
     return serve
 
 
-def _verify_prefill(*args: Any, **kwargs: Any) -> Verdict:
-    call = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-    if call.get("cp_context") is not None:
-        return _decline("chunk_kda", "it has a cp_context")
-    return _verify("chunk_kda", call)
+def _prefill(ours: Callable[..., Any]) -> tuple[Callable[..., Verdict], Callable[..., Any]]:
+    """The verifier and the implementation for FLA's function of the same name, and of the same parameters."""
+    name, parameters = ours.__name__, inspect.signature(ours).parameters.values()
+    positional = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
 
+    def verify(*args: Any, **kwargs: Any) -> Verdict:
+        call = dict(zip(positional, args, strict=False)) | kwargs
+        return (
+            _verify(name, call) if call.get("cp_context") is None else _decline(name, "it has a cp_context")
+        )
 
-def _prefill(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    known = {name: x for name, x in kwargs.items() if name in _KEYWORDS}
-    results = chunk_kda(*args, **_trimmed(known, args[2] if len(args) > 2 else known["v"]))
-    announce("FLA's chunk_kda runs on Tilewright")
-    return results
+    def serve(*args: Any, **kwargs: Any) -> Any:
+        known = {key: x for key, x in kwargs.items() if key in _KEYWORDS or key in positional}
+        results = ours(*args, **_trimmed(known, args[2] if len(args) > 2 else known["v"]))
+        announce(f"FLA's {name} runs on Tilewright")
+        return results
+
+    return verify, serve
 
 
 def _verify_decode(*args: Any, **kwargs: Any) -> Verdict:

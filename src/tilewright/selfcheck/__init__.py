@@ -11,7 +11,7 @@ from tilewright.runtime.trial import FAILED
 from tilewright.selfcheck import conv, kda, layer, linear
 from tilewright.selfcheck.suite import Check
 
-SUITES = (kda.SUITE, layer.SHORT_CONV_SUITE, layer.NORM_SUITE, linear.SUITE, conv.SUITE)
+SUITES = (kda.SUITE, kda.PER_HEAD_SUITE, layer.SHORT_CONV_SUITE, layer.NORM_SUITE, linear.SUITE, conv.SUITE)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Runs the KDA layers of one transformers model on Tilewright."""
+"""Runs the KDA or Gated DeltaNet layers of one transformers model on Tilewright."""
 
 import warnings
 from typing import Any
@@ -21,7 +21,7 @@ __all__ = ["accelerate_kda", "is_kda_layer"]
 
 
 def accelerate_kda(model: nn.Module) -> int:
-    """Returns the number of KDA layers that now run on Tilewright."""
+    """Returns the number of layers that now run on Tilewright."""
     count = sum(_adopt(module) for module in model.modules() if is_kda_layer(module))
     for module in model.modules():
         stack, hooks = getattr(module, "layers", None), forward_pre_hooks(module)
@@ -43,7 +43,7 @@ def _adopt(layer: nn.Module) -> bool:
 def _finder_for(decoder: nn.Module) -> DocumentFinder:
     layers = [module for module in decoder.modules() if is_kda_layer(module)]
     if any(map(why_unexpected, layers)):
-        return DocumentFinder(obstacle="one of its KDA layers keeps its stock forward")
+        return DocumentFinder(obstacle="one of its linear attention layers keeps its stock forward")
     maker = MODELS[model_name(layers[0])].boundaries_mask
     if maker and maker not in names_in_forward(decoder):
         return DocumentFinder(obstacle="in this release of transformers, its attention makes its own mask")

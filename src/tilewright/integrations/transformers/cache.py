@@ -1,4 +1,4 @@
-"""Reads and fills transformers' cache as a stock KDA layer does, so that either can continue from it."""
+"""Reads and fills transformers' cache as a stock layer does, so that either can continue from it."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def states_to_keep(cache: Any, index: int) -> int:
 
 
 def read_states(held: Any, taps: int) -> tuple[Tensor | None, Tensor | None]:
-    """Returns the convolution's state and KDA's. A backward pass gets copies, which no update overwrites."""
+    """Returns the convolution's state and the delta rule's. A backward pass gets copies, which are safe."""
     if held is None:
         return None, None
     conv_state, state = held.conv_states[0], held.recurrent_states[0]

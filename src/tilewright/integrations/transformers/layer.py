@@ -1,4 +1,4 @@
-"""The `forward` of a KDA layer: projections, the short convolution, KDA, the gated norm, and a projection.
+"""A layer's `forward`: projections, the short convolution, the delta rule, the gated norm, and a projection.
 
 It calls every projection as a module, so adapters, hooks, quantisation and FSDP see what they saw before. The
 forget gate and the norm are fused away, unless one has a hook or has been replaced. Then it too is called.
@@ -12,17 +12,15 @@ import torch
 from torch import Tensor
 
 from tilewright.integrations.transformers import cache as caches
-from tilewright.integrations.transformers.models import MODELS, KdaModel
+from tilewright.integrations.transformers.models import MODELS, HeadShapes, Model
 from tilewright.integrations.transformers.packing import stated_boundaries
+from tilewright.integrations.transformers.projections import Projected, in_turn
 from tilewright.kda import op as kda
 from tilewright.kda.problem import KdaInputs, KdaOptions
 from tilewright.norms.api import ACTIVATIONS, rms_norm_gated
 from tilewright.runtime.compat import is_unhooked
 from tilewright.short_conv import op as short_conv
 from tilewright.short_conv.problem import ShortConvInputs, ShortConvOptions
-
-Gates = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
-"""The fields of `KdaInputs` that follow v: g, beta, `A_log` and `dt_bias`."""
 
 
 def forward(
@@ -40,99 +38,88 @@ def forward(
     conv = layer.conv1d
     if (offloader := conv.__dict__.get("_hf_hook")) is not None:  # the convolution is never called
         offloader.pre_forward(conv)
-    attended = _attend(
-        layer, model, x, ShortConvInputs(conv.weight, conv.bias), cache, stated_boundaries(kwargs)
-    )
+    filters = ShortConvInputs(conv.weight, conv.bias, None, stated_boundaries(kwargs))
+    attended, gate = _attend(layer, model, x, filters, cache)
     if offloader is not None:
         offloader.post_forward(conv, ())
 
-    norm, gate = layer.o_norm, _project(layer, model.gate_projections, x)
+    norm = getattr(layer, model.norm_child)
+    gate = in_turn(layer, model.gate_projections, x) if gate is None else gate
     if type(norm).__name__ == model.norm and is_unhooked(norm) and norm.activation in ACTIVATIONS:
         normed = rms_norm_gated(attended, gate, norm.weight, None, norm.activation, eps=norm.variance_epsilon)
     else:
         normed = norm(attended, gate.reshape(attended.shape))
-    return layer.o_proj(normed.flatten(2))
-
-
-def _project(parent: Any, names: Sequence[str], x: Tensor) -> Tensor:
-    for name in names:
-        x = getattr(parent, name)(x)
-    return x
+    return getattr(layer, model.output_projection)(normed.flatten(2))
 
 
 def _attend(
-    layer: Any,
-    model: KdaModel,
-    x: Tensor,
-    filters: ShortConvInputs[Tensor],
-    cache: Any,
-    cu_seqlens: Tensor | None,
-) -> Tensor:
-    """Returns KDA's output, [B, T, H, V], and brings the cache up to date."""
-    (batch, tokens, _), index = x.shape, layer.layer_idx
-    held = caches.held_by(cache, index)
-    parts: Sequence[Tensor] = layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)
-    if cu_seqlens is not None:
-        if held is not None:
-            raise ValueError("a packed batch cannot continue from a cache")
-        cu_seqlens, parts = cu_seqlens.to(x.device), [part.reshape(1, batch * tokens, -1) for part in parts]
-    shape = (*parts[0].shape[:2], layer.num_heads, layer.head_dim)
-    gates, options = _gates(layer, model, x, shape)
+    layer: Any, model: Model, hidden: Tensor, filters: ShortConvInputs[Tensor], cache: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the delta rule's output, [B, T, HV, V], and any output gate. It brings the cache up to date."""
+    x, heads, index = model.project(layer, model, hidden), model.head_shapes(layer), layer.layer_idx
+    (batch, tokens, _), cu_seqlens, held = x.beta.shape, filters.cu_seqlens, caches.held_by(cache, index)
+    if cu_seqlens is not None and held is not None:
+        raise ValueError("a packed batch cannot continue from a cache")
     if held is not None and tokens == 1 and not (held.record_past or torch.is_grad_enabled()):
-        return _decode_in_place(parts, filters, gates, options, shape, held)
+        return _decode_in_place(x, filters, heads, held), x.output_gate
+    recorded = None
+    if caches.is_recording(cache, index):
+        recorded = torch.cat([part for group in x.parts for part in group], dim=-1).mT
+    if cu_seqlens is not None:
+        cu_seqlens, x = cu_seqlens.to(x.beta.device), _in_one_row(x)
 
     conv_state, state = caches.read_states(held, filters.weight.shape[-1])
-    recorded = (
-        torch.cat(list(parts), dim=-1).view(batch, tokens, -1).mT
-        if caches.is_recording(cache, index)
-        else None
-    )
-    filters = filters._replace(initial_state=conv_state, cu_seqlens=cu_seqlens)
-    parts, conv_state = short_conv.call(parts, filters, ShortConvOptions(True, cache is not None), "auto")
-    q, k, v = (part.view(shape) for part in parts)
-    inputs = KdaInputs(q, k, v, *gates, state, cu_seqlens)
-    options = options._replace(
+    filters = ShortConvInputs(filters.weight, filters.bias, conv_state, cu_seqlens)
+    q, k, v, conv_state = _convolve(x.parts, filters, heads, cache is not None)
+    x = x._replace(parts=())  # frees them
+    inputs = KdaInputs(q, k, v, x.g, x.beta, x.A_log, x.dt_bias, state, cu_seqlens)
+    options = x.options._replace(
         output_final_state=cache is not None, recurrent=tokens == 1 and held is not None
     )
     out, states = _run_keeping_states(inputs, options, min(caches.states_to_keep(cache, index), tokens))
     if cache is not None:
         caches.write_states(cache, index, conv_state, recorded, states, cu_seqlens, (batch, tokens))
-    return out.view(batch, tokens, *shape[2:])
+    return out.view(batch, tokens, *heads[1]), x.output_gate
 
 
-def _gates(layer: Any, model: KdaModel, x: Tensor, shape: tuple[int, ...]) -> tuple[Gates, KdaOptions]:
-    forget_gate, beta = layer.forget_gate, layer.b_proj(x)
-    beta = beta if shape[0] == beta.shape[0] else beta.reshape(shape[:3])
-    if type(forget_gate).__name__ != model.forget_gate or not is_unhooked(forget_gate):
-        options = KdaOptions(use_qk_l2norm_in_kernel=True, use_beta_sigmoid_in_kernel=True)
-        return (forget_gate(x).reshape(shape), beta, None, None), options
-    g, bound = _project(forget_gate, model.decay_projections, x), model.lower_bound(forget_gate)
-    options = KdaOptions(
-        use_qk_l2norm_in_kernel=True,
-        use_gate_in_kernel=True,
-        lower_bound=None if bound is None else float(bound),
-        use_beta_sigmoid_in_kernel=True,
-    )
-    return (g.reshape(shape), beta, forget_gate.A_log, forget_gate.dt_bias), options
+def _in_one_row(x: Projected) -> Projected:
+    parts = [[part.flatten(0, 1)[None] for part in group] for group in x.parts]
+    return x._replace(parts=parts, g=x.g.flatten(0, 1)[None], beta=x.beta.flatten(0, 1)[None])
 
 
-def _decode_in_place(
-    parts: Sequence[Tensor],
-    filters: ShortConvInputs[Tensor],
-    gates: Gates,
-    options: KdaOptions,
-    shape: tuple[int, ...],
-    held: Any,
-) -> Tensor:
-    """Takes one step, in two launches that treat the cache's states as pools."""
-    slots = caches.every_slot(shape[0], parts[0].device)
+def _convolve(
+    groups: Sequence[Sequence[Tensor]], filters: ShortConvInputs[Tensor], heads: HeadShapes, keep_state: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Returns q, k and v by heads, and the final state. Each group of parts takes one launch."""
+    options = ShortConvOptions(silu=True, output_final_state=keep_state)
+    if len(groups) == 1:
+        outputs, state = short_conv.call(groups[0], filters, options, "auto")
+    else:
+        calls, first = [], 0
+        for group in groups:
+            channels = slice(first, first := first + len(group) * group[0].shape[2])
+            calls.append(short_conv.call(group, _filters_of(filters, channels), options, "auto"))
+        outputs, states = [y for group, _ in calls for y in group], [y for _, y in calls if y is not None]
+        state = torch.cat(states, dim=1) if states else None
+    (keys, values), rows = heads, outputs[0].shape[:2]
+    q, k, v = outputs if len(outputs) == 3 else outputs[0].split([h * d for h, d in (keys, keys, values)], 2)
+    return q.view(*rows, *keys), k.view(*rows, *keys), v.view(*rows, *values), state
+
+
+def _filters_of(filters: ShortConvInputs[Tensor], channels: slice) -> ShortConvInputs[Tensor]:
+    weight, bias, state, *indices = filters
+    bias, state = None if bias is None else bias[channels], None if state is None else state[:, channels]
+    return ShortConvInputs(weight[channels], bias, state, *indices)
+
+
+def _decode_in_place(x: Projected, filters: ShortConvInputs[Tensor], heads: HeadShapes, held: Any) -> Tensor:
+    """Takes one step, with launches that treat the cache's states as pools."""
+    slots = caches.every_slot(x.beta.shape[0], x.beta.device)
     filters = ShortConvInputs(filters.weight, filters.bias, held.conv_states[0], None, slots)
-    (q, k, v), _ = short_conv.call(parts, filters, ShortConvOptions(silu=True), "auto")
-    inputs = KdaInputs(
-        q.view(shape), k.view(shape), v.view(shape), *gates, held.recurrent_states[0], None, slots
-    )
+    q, k, v, _ = _convolve(x.parts, filters, heads, False)
+    inputs = KdaInputs(q, k, v, x.g, x.beta, x.A_log, x.dt_bias, held.recurrent_states[0], None, slots)
     caches.count_tokens(held, 1)
-    return kda.call(inputs, options._replace(recurrent=True), "auto", 0)[0]
+    return kda.call(inputs, x.options._replace(recurrent=True), "auto", 0)[0]
 
 
 def _run_keeping_states(

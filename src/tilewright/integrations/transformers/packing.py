@@ -1,7 +1,7 @@
 """Finds the documents of a packed batch, once for each call of a model, and tells all of its layers.
 
-KDA layers take boundaries as `cu_seq_lens_q`. Attention layers learn of documents in ways of their own, so a
-batch is only run packed where they keep its documents apart too. Any other packed batch is refused.
+Tilewright's layers take boundaries as `cu_seq_lens_q`. Attention layers learn of documents in ways of their
+own, so a batch is only run packed where they keep its documents apart too. Any other packed batch is refused.
 """
 
 from dataclasses import dataclass
@@ -54,6 +54,8 @@ class DocumentFinder:
             cu_seqlens = _boundaries_of(starts)
             if not torch.compiler.is_compiling() and len(cu_seqlens) == shape[0] + 1:
                 return None
+            if _lacks_text_row(call.get("position_ids")):
+                call["position_ids"] = _restart_positions(call["position_ids"], cu_seqlens, shape)
         return (), call | {"cu_seq_lens_q": cu_seqlens}
 
     def _find_obstacle(self, decoder: Any, call: Call, batch: int) -> str | None:
@@ -100,14 +102,21 @@ def _implied_starts(call: Call, shape: tuple[int, int]) -> Tensor | None:
     if isinstance(prepared, Tensor) and prepared.ndim == 4 and prepared.shape[2:] == (tokens, tokens):
         previous = prepared[:, 0].diagonal(-1, 1, 2)
         starts = previous < BLOCKED if previous.is_floating_point() else previous == 0
-    elif positions is not None and positions.ndim == 2:
-        starts = positions.diff() < 1
-    else:
+    elif positions is None or positions.ndim < 2:
         return None
+    elif _lacks_text_row(positions):  # these also fall within an image, but never all to 0
+        starts = (positions[:, :, 1:] == 0).all(0)
+    else:
+        starts = (positions if positions.ndim == 2 else positions[0]).diff() < 1
     if real is not None:  # padding starts nothing
         real = real[:, -tokens:].bool()
         starts = starts & real[:, 1:] & real[:, :-1]
     return starts.expand(batch, -1)
+
+
+def _lacks_text_row(positions: Tensor | None) -> bool:
+    """Qwen3.5's positions can be [4, B, T]: the text's, and three for images. [3, B, T] has only those."""
+    return positions is not None and positions.ndim == 3 and positions.shape[0] == 3
 
 
 def _boundaries_of(starts: Tensor) -> Tensor:
@@ -120,6 +129,9 @@ def _boundaries_of(starts: Tensor) -> Tensor:
 
 def _restart_positions(positions: Tensor | None, cu_seqlens: Tensor, shape: tuple[int, int]) -> Tensor:
     """Makes each document's positions start from 0, which is how attention finds it."""
+    if positions is not None and positions.ndim == 3:
+        text = _restart_positions(None, cu_seqlens, shape)
+        return torch.cat([text[None], positions[-3:].expand(3, *shape)])
     (batch, tokens), boundaries = shape, cu_seqlens.long()
     token = torch.arange(batch * tokens, device=boundaries.device)
     first = F.pad(boundaries, (1, 0))[torch.searchsorted(boundaries, token, right=True)]

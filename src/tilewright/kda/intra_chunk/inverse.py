@@ -15,20 +15,22 @@ from tilewright.primitives.warp_matrices import (
     read_shared,
 )
 
-Parts = gl.tuple
-"""One or two float16 tiles, whose sum is a quadrant of the system."""
-
 
 @gluon.jit
-def invert_chunk(first: Parts, corner: Parts, second: Parts) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """`(I - lower)^-1`, as the same three quadrants that the strictly lower triangle is given in."""
+def invert_chunk(
+    first: gl.tuple, corner: gl.tuple, second: gl.tuple
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """`(I - lower)^-1`, as the same three quadrants that the strictly lower triangle is given in.
+
+    Each is given in parts: one or two float16 tiles, whose sum it is.
+    """
     first_inverse, second_inverse = invert_tile(first), invert_tile(second)
     zero = filled(0.0, TILE, TILE)
     return first_inverse, sandwich(second_inverse, corner, 0, first_inverse, zero), second_inverse
 
 
 @gluon.jit
-def invert_tile(tile: Parts) -> gl.tensor:
+def invert_tile(tile: gl.tuple) -> gl.tensor:
     """`(I - tile)^-1` for a strictly lower triangle, by doubling the inverted diagonal blocks.
 
     Every intermediate is itself a bounded inverse. The powers in a Neumann series are not.
@@ -44,7 +46,7 @@ def invert_tile(tile: Parts) -> gl.tensor:
 
 
 @gluon.jit
-def sandwich(a: gl.tensor, parts: Parts, LEVEL: gl.constexpr, c: gl.tensor, acc: gl.tensor) -> gl.tensor:
+def sandwich(a: gl.tensor, parts: gl.tuple, LEVEL: gl.constexpr, c: gl.tensor, acc: gl.tensor) -> gl.tensor:
     """`a @ b @ c + acc`, in float16. b is the corners that join blocks of `2^LEVEL` tokens, or for 0 all."""
     ab = filled(0.0, TILE, TILE)
     for n in gl.static_range(len(parts)):

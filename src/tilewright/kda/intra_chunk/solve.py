@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kda.intra_chunk.decays import Products, Triangle, allocate_triangle
-from tilewright.kda.intra_chunk.inverse import Parts, invert_chunk, rounding_error
+from tilewright.kda.intra_chunk.inverse import invert_chunk, rounding_error
 from tilewright.kda.intra_chunk.norms import Norms, overshoots
 from tilewright.kda.intra_chunk.slices import (
     CHUNK,
@@ -147,7 +147,7 @@ def store_solve(
 
 
 @gluon.jit
-def parts_of(quadrant: gl.shared_memory_descriptor, PARTS: gl.constexpr) -> Parts:
+def parts_of(quadrant: gl.shared_memory_descriptor, PARTS: gl.constexpr) -> gl.tuple:
     if PARTS == 2:
         return quadrant.index(0), quadrant.index(1)
     else:

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from tilewright.kda.intra_chunk.inverse import Parts, invert_chunk, rounding_error
+from tilewright.kda.intra_chunk.inverse import invert_chunk, rounding_error
 from tilewright.kda.intra_chunk.norms import overshoots
 from tilewright.kda.intra_chunk.slices import CHUNK, Form
 from tilewright.kda.prefill.hopper.per_head.stages import HeadStage, as_system, stage_at
@@ -64,7 +64,7 @@ def store_inverse(stage: HeadStage, PARTS: gl.constexpr) -> None:
 
 
 @gluon.jit
-def quadrant(stage: HeadStage, ROW: gl.constexpr, COLUMN: gl.constexpr, PARTS: gl.constexpr) -> Parts:
+def quadrant(stage: HeadStage, ROW: gl.constexpr, COLUMN: gl.constexpr, PARTS: gl.constexpr) -> gl.tuple:
     first = as_system(stage.solve).slice(ROW, TILE).slice(COLUMN, TILE, dim=1)
     if PARTS == 2:
         return first, as_system(stage.solve_rest).slice(ROW, TILE).slice(COLUMN, TILE, dim=1)
