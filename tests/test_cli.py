@@ -66,8 +66,8 @@ def test_info_says_why_a_backend_is_unavailable(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert torch.__version__ in printed
-    assert len(re.findall(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)) == 3
-    assert printed.count("chosen") == 5
+    assert len(re.findall(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)) == 4
+    assert printed.count("chosen") == 6
 
 
 def test_every_backend_passes_the_check(capsys):

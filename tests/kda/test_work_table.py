@@ -16,7 +16,7 @@ from tests.support.cases import DEVICE, boundaries
 triton = pytest.importorskip("triton")
 
 from tilewright.kda import trial
-from tilewright.kda.dispatch import PREFILL, describe
+from tilewright.kda.dispatch import PER_HEAD_PREFILL, PREFILL, describe
 from tilewright.kda.prefill.hopper import compose, plan, sync_flags, work_table
 from tilewright.kda.prefill.hopper.costs import ANY_LENGTH, Range
 from tilewright.kda.prefill.hopper.launch import COMPOSE, list_launches
@@ -43,10 +43,15 @@ class Schedule(NamedTuple):
         return {x["SEQUENCE"] for worker in self.entries for x in worker if x["FLAGS"] & PRESENT}
 
 
-def schedule(lengths, heads=HEADS, tokens=None, slots=None, out=None, **bounds):
-    """Runs `kda_schedule` as an H100's plan would. Returns the on-chip schedule and the streamed one."""
+def schedule(lengths, heads=HEADS, tokens=None, slots=None, out=None, group=None, **bounds):
+    """Runs `kda_schedule` as an H100's plan would. Returns the on-chip schedule and the streamed one.
+
+    With a `group` of value heads for each head of q and k, the gate is one for each head.
+    """
     x = torch.empty(1, tokens or sum(lengths) or 1, heads, 128, dtype=torch.bfloat16, device="meta")
     tensors = dict.fromkeys("qkvg", x) | {"beta": x[..., 0]}
+    if group:
+        tensors |= dict.fromkeys("qk", x[:, :, : heads // group]) | {"g": x[..., 0]}
     vectors = {"cu_seqlens": boundaries(0, *itertools.accumulate(lengths))}
     if slots:
         vectors["state_indices"] = boundaries(*slots)
@@ -56,7 +61,8 @@ def schedule(lengths, heads=HEADS, tokens=None, slots=None, out=None, **bounds):
     choose = plan.bound_choices
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "bound_choices", lambda *call: choose(*call)._replace(**bounds))
-        found = PREFILL.select(problem, Device("H100", "sm_90", "3.6.0", multiprocessors=132), "hopper").plan
+        device = Device("H100", "sm_90", "3.6.0", multiprocessors=132)
+        found = (PER_HEAD_PREFILL if group else PREFILL).select(problem, device, "hopper").plan
     kernel, programs, args = list_launches(problem, found)[0]
     scratch = torch.empty(found.scratch_bytes, dtype=torch.uint8, device=DEVICE)
     scratch[found.on_chip.sync_flags :] = 255
@@ -141,6 +147,26 @@ def test_the_same_shapes_get_other_schedules_for_other_lengths():
     on_chip, streamed = schedule([2048, *[0] * 7], heads=32)
     assert streamed.sequences() == {0}
     assert 0 < streamed.workers.vacated < 132  # or nothing would be left to prepare
+
+
+@settings(max_examples=12)
+@given(lengths=st.lists(LENGTHS, min_size=1, max_size=4), units=st.integers(2, 24), split=st.integers(0, 1))
+@example(lengths=[700, 0, 1, 33], units=20, split=1)
+def test_with_a_gate_for_each_head_every_chunk_is_taken_once_by_ctas_that_fit(lengths, units, split):
+    on_chip, streamed = schedule(lengths, group=HEADS, multiprocessors=units, split=Range(split, split))
+    spans = itertools.pairwise([0, *itertools.accumulate(lengths)])
+    starts = [start for span in spans for start in range(*span, CHUNK)]
+    assert sorted(chunks_taken(on_chip)) == list(itertools.product(range(HEADS), starts))
+    assert not streamed.workers.total
+    assert on_chip.workers.total * (3 - on_chip.workers.halves) * (1 + on_chip.workers.split) <= units
+
+
+@pytest.mark.parametrize(
+    ("heads", "lengths", "halves", "split"), [(32, [256] * 8, 2, 0), (32, [2048], 1, 0), (2, [8192], 1, 1)]
+)
+def test_with_a_gate_for_each_head_fewer_heads_get_more_ctas_each(heads, lengths, halves, split):
+    workers = schedule(lengths, heads, group=2)[0].workers
+    assert (workers.halves, workers.split) == (halves, split)
 
 
 def test_the_trial_runs_both_schedules():

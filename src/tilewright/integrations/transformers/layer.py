@@ -56,7 +56,7 @@ def _attend(
     layer: Any, model: Model, hidden: Tensor, filters: ShortConvInputs[Tensor], cache: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the delta rule's output, [B, T, HV, V], and any output gate. It brings the cache up to date."""
-    x, heads, index = model.project(layer, model, hidden), model.head_shapes(layer), layer.layer_idx
+    x, heads, index = model.project(layer, hidden), model.head_shapes(layer), layer.layer_idx
     (batch, tokens, _), cu_seqlens, held = x.beta.shape, filters.cu_seqlens, caches.held_by(cache, index)
     if cu_seqlens is not None and held is not None:
         raise ValueError("a packed batch cannot continue from a cache")

@@ -22,7 +22,7 @@ HeadShapes = tuple[tuple[int, int], tuple[int, int]]
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    project: Callable[[Any, "Model", Tensor], projections.Projected]
+    project: Callable[[Any, Tensor], projections.Projected]
     members: set[str]
     """The layer's members that `project` uses."""
     gate_projections: tuple[str, ...]
@@ -35,23 +35,16 @@ class Model:
         (x.num_k_heads, x.head_k_dim),
         (x.num_v_heads, x.head_v_dim),
     )
-    forget_gate: str | None = None
-    """The class of a KDA layer's `forget_gate`."""
-    decay_projections: tuple[str, ...] = ()
-    """The children of `forget_gate` that make the decay gate's input, in turn."""
-    lower_bound: Callable[[Any], float | None] = lambda forget_gate: None
     boundaries_mask: str | None = None
     """The function that makes the attention's mask from `cu_seq_lens_q`, if it ignores `position_ids`."""
 
 
 KIMI_LINEAR = Model(
-    project=projections.kimi,
+    project=projections.Kda(forget_gate="KimiLinearForgetGate"),
     members={"q_proj", "k_proj", "v_proj", "forget_gate", "b_proj"},
     gate_projections=("g_a_proj", "g_b_proj"),
     norm="KimiLinearRMSNormGated",
     head_shapes=lambda x: ((x.num_heads, x.head_dim), (x.num_heads, x.head_dim)),
-    forget_gate="KimiLinearForgetGate",
-    decay_projections=("f_a_proj", "f_b_proj"),
 )
 QWEN3_5 = Model(
     project=projections.qwen3_5,
@@ -65,18 +58,22 @@ MODELS = {
     "KimiLinearDeltaAttention": KIMI_LINEAR,
     "Glm5NextTextLinearAttention": replace(
         KIMI_LINEAR,
-        forget_gate="Glm5NextTextForgetGate",
+        project=projections.Kda(
+            forget_gate="Glm5NextTextForgetGate",
+            lower_bound=lambda forget_gate: forget_gate.safe_gate_lower_bound,
+        ),
         norm="Glm5NextTextRMSNormGated",
-        lower_bound=lambda forget_gate: forget_gate.safe_gate_lower_bound,
         boundaries_mask="create_compression_mask",
     ),
     "BailingHybridDeltaAttention": replace(
         KIMI_LINEAR,
-        forget_gate="BailingHybridForgetGate",
-        norm="BailingHybridRMSNormGated",
-        decay_projections=("f_proj",),
+        project=projections.Kda(
+            forget_gate="BailingHybridForgetGate",
+            decay_projections=("f_proj",),
+            lower_bound=lambda forget_gate: forget_gate.lower_bound if forget_gate.safe_gate else None,
+        ),
         gate_projections=("g_proj",),
-        lower_bound=lambda forget_gate: forget_gate.lower_bound if forget_gate.safe_gate else None,
+        norm="BailingHybridRMSNormGated",
     ),
     "Qwen3_5GatedDeltaNet": QWEN3_5,
     "Qwen3_5MoeGatedDeltaNet": replace(QWEN3_5, norm="Qwen3_5MoeRMSNormGated"),

@@ -2,7 +2,7 @@
 
 The two kernels differ only in two device functions, which return a new state:
 
-    STEPS(state, pipeline, source, first, end, half)
+    STEPS(state, pipeline, source, first, end, half, alone)
     HALF_STEP(state, pipeline, source, count, tile, own)
 
 The first scans and releases the chunks with counts from `first` to `end`. The second scans only 16 tokens, of
@@ -11,7 +11,7 @@ the chunk whose values are in `tile` and whose place in scratch is `own`. `sourc
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.common.states import States, record_state, snapshot_token
@@ -99,12 +99,14 @@ def scan_segment(
                         halfway,
                     )
         end = gl.minimum(next_stop(states, segment, first, snapshot), gl.maximum(whole, first + 1))
-        state = STEPS(state, pipeline, source, count + first, count + end, duty.half)
+        state = STEPS(state, pipeline, source, count + first, count + end, duty.half, workers.halves == 1)
         first = end
     return state
 
 
 @gluon.jit
-def release(pipeline: ScanPipeline, count: gl.tensor) -> None:
-    """Says that this warpgroup has scanned a chunk. If the other one is idle, `load_values` speaks for it."""
-    arrive(pipeline.scanned, state_at(pipeline.scanned, count))
+def release(pipeline: ScanPipeline, count: gl.tensor, alone: gl.tensor) -> None:
+    """Says that this warpgroup has scanned a chunk. If it is `alone`, it also speaks for the other one."""
+    place = state_at(pipeline.scanned, count)
+    arrive(pipeline.scanned, place)
+    mbarrier.arrive(pipeline.scanned.index(place.stage), pred=alone)

@@ -50,7 +50,6 @@ def load_values(
     OTHER_BYTES: gl.constexpr,
 ) -> None:
     """Arrives at `full`, which then also waits for the `OTHER_BYTES` that the caller loads."""
-    mbarrier.arrive(pipeline.scanned.index(state_at(pipeline.scanned, count).stage), pred=workers.halves == 1)
     mbarrier.expect(full, OTHER_BYTES + TILE_BYTES, pred=workers.halves == 1)
     mbarrier.expect(full, OTHER_BYTES + 2 * TILE_BYTES, pred=workers.halves == 2)
     for half in range(duty.half, duty.half + workers.halves):

@@ -28,9 +28,9 @@ from tilewright.primitives.gluon import barrier, late_zero, reinterpret, tma_loa
 from tilewright.primitives.pipeline import PipelineState, state_at, wait
 from tilewright.primitives.strided import element, rows_on
 
-BATCH = gl.constexpr(4)
+AT_ONCE = gl.constexpr(4)
 """The chunks whose gates are activated together. One chunk's would be a chain of 400 cycles of latency."""
-BY_CHUNK = gl.constexpr(gl.BlockedLayout([BATCH.value, 1], [1, 32], [1, 1], [0, 1]))
+BY_CHUNK = gl.constexpr(gl.BlockedLayout([AT_ONCE.value, 1], [1, 32], [1, 1], [0, 1]))
 
 
 @gluon.jit
@@ -57,9 +57,9 @@ def load_segment(
     segment: WorkerSegment,
     count: gl.tensor,
 ) -> None:
-    TOKENS: gl.constexpr = BATCH * CHUNK
+    TOKENS: gl.constexpr = AT_ONCE * CHUNK
     span, head = segment.extent.span, segment.head
-    chunk = gl.arange(0, BATCH, gl.SliceLayout(1, BY_CHUNK))[:, None]
+    chunk = gl.arange(0, AT_ONCE, gl.SliceLayout(1, BY_CHUNK))[:, None]
     token = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, BY_CHUNK))[None, :]
     gates = element(tokens.gates.g, span.batch, span.start + token, head, 0)
     betas = element(tokens.betas.beta, span.batch, span.start + token, head, 0)

@@ -31,12 +31,14 @@ def scan_on_raw_keys(
     first: gl.tensor,
     end: gl.tensor,
     half: gl.tensor,
+    alone: gl.tensor,
 ) -> gl.tensor:
     """Chunks that overshoot have a loop of their own, since a branch would slow the others' wgmmas."""
     if form.SOLVE_PARTS == 1:
         for count in range(first, end):
             wait(pipeline.full, state_at(pipeline.full, count))
             state = take_step(state, pipeline, count, half, False)
+            release(pipeline, count, alone)
     else:
         precise = await_overshoot(pipeline, first)
         while first < end:
@@ -44,6 +46,7 @@ def scan_on_raw_keys(
                 while (first < end) & (precise == PRECISE):
                     precise = await_overshoot(pipeline, gl.minimum(first + 1, end - 1))
                     state = take_step(state, pipeline, first, half, PRECISE)
+                    release(pipeline, first, alone)
                     first += 1
     return state
 
@@ -87,9 +90,7 @@ def take_step(
     output = warpgroup_mma(plain, chunk.qk.permute([1, 0]), output, is_async=True)
     state = warpgroup_mma(written, chunk.raw.slice(0, CHUNK), state, is_async=True)
     tile.permute([1, 0]).store(warpgroup_mma_wait(1, deps=[output]).to(tile.dtype))
-    state = warpgroup_mma_wait(0, deps=[state])
-    release(pipeline, count)
-    return state
+    return warpgroup_mma_wait(0, deps=[state])
 
 
 @gluon.jit

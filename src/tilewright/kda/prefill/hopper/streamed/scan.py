@@ -95,12 +95,13 @@ def scan_chunks(
     first: gl.tensor,
     end: gl.tensor,
     half: gl.tensor,
+    alone: gl.tensor,
 ) -> gl.tensor:
     for count in range(first, end):
         chunk, tile = operands_of(pipeline, scratch, count), tile_of(pipeline, count, half)
         wait(pipeline.full, state_at(pipeline.full, count))
         state = scan_chunk(state, chunk, in_bfloat16(tile), tile, True)
-        release(pipeline, count)
+        release(pipeline, count, alone)
     return state
 
 
