@@ -52,6 +52,7 @@ def test_elsewhere_the_kernels_use_tensor_cores_and_fit(arch):
     ("arch", "dims", "dtype"),
     [
         ("sm_90", (128, 128), torch.bfloat16),
+        ("sm_90", (64, 64), torch.bfloat16),
         ("sm_86", (256, 32), torch.bfloat16),
         ("gfx942", (256, 32), torch.float32),
     ],
