@@ -90,7 +90,7 @@ def stage_at(stages: HeadStage, count: gl.tensor) -> HeadStage:
 
 @gluon.jit
 def by_operand(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Parts a product in the layout `BOTH` into the columns of k and those of q."""
+    """Separates a product in the layout `BOTH` into the columns of k and those of q."""
     return x.reshape(x.shape[0], 2, CHUNK).permute(0, 2, 1).split()
 
 
