@@ -23,6 +23,7 @@ from tests.support.cases import (
 from tilewright.bench.workloads import errors
 from tilewright.integrations.fla import register
 from tilewright.kda.reference import recurrent_kda
+from tilewright.runtime.device import Device
 from tilewright.runtime.log import announce
 
 pytestmark = pytest.mark.fla
@@ -68,22 +69,46 @@ def test_gated_deltanets_functions_have_flas_parameters_in_its_order(name):
     assert ours == theirs
 
 
+@pytest.fixture
+def own_gated_prefill():
+    with mock.patch("fla.ops.gated_delta_rule.chunk.ChunkGatedDeltaRuleFunction") as function:
+        yield function.apply
+
+
+def on(arch):
+    """Makes the backend decide as it would on that GPU."""
+    return mock.patch(
+        "tilewright.integrations.fla.describe_device", return_value=Device("absent", arch, "3.6.0")
+    )
+
+
 def test_gated_deltanets_prefill_and_its_gradients_run_on_tilewright(caplog):
     case = per_head(raw_case([70, 30]))
     leaf = case["g"].requires_grad_()
-    got, want = gdn.chunk_gated_delta_rule(**case, output_final_state=True, stray=1), run(case, "auto")
+    with on("sm_90"):
+        got, want = gdn.chunk_gated_delta_rule(**case, output_final_state=True, stray=1), run(case, "auto")
     assert_identical(got, want)
     assert_identical(*(torch.autograd.grad(x[0].sum(), leaf) for x in (got, want)))
     assert "FLA's chunk_gated_delta_rule runs on Tilewright" in caplog.text
 
 
-def test_fla_serves_gated_deltanets_context_parallelism():
-    case, context = (
-        per_head(raw_case([70])) | {"initial_state": None},
-        mock.Mock(cu_seqlens=boundaries(0, 70)),
-    )
-    with mock.patch("fla.ops.gated_delta_rule.chunk.ChunkGatedDeltaRuleFunction") as own:
-        assert gdn.chunk_gated_delta_rule(**case, cp_context=context) is own.apply.return_value
+@pytest.mark.parametrize(
+    ("arch", "options", "context"),
+    [
+        ("sm_90", {}, True),
+        ("sm_90", {"dims": (96, 192)}, False),
+        ("sm_90", {"dtype": torch.float32}, False),
+        ("sm_100", {}, False),
+    ],
+    ids=str,
+)
+def test_fla_serves_gated_deltanet_where_no_gain_is_known(arch, options, context, own_gated_prefill):
+    case = per_head(raw_case([70], **options)) | {"initial_state": None}
+    with on(arch):
+        got = gdn.chunk_gated_delta_rule(
+            **case, cp_context=mock.Mock(cu_seqlens=boundaries(0, 70)) if context else None
+        )
+    assert got is own_gated_prefill.return_value
 
 
 def test_positional_arguments_aliases_and_stray_keywords_mean_what_they_mean_to_fla():

@@ -17,7 +17,8 @@ from tilewright.integrations.hosts import announce
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
 from tilewright.kda.common.limits import LARGEST_DIM
 from tilewright.kda.gated_delta_rule import chunk_gated_delta_rule
-from tilewright.runtime.device import describe_device
+from tilewright.kda.intra_chunk.plan import DIM
+from tilewright.runtime.device import Device, describe_device
 
 __all__ = ["register"]
 
@@ -117,7 +118,15 @@ def _verify(function: str, call: dict[str, Any]) -> Verdict:
         return _decline(function, f"Tilewright {reason}")
     if max(call["k"].shape[-1], call["v"].shape[-1]) > LARGEST_DIM:
         return _decline(function, f"its heads are wider than {LARGEST_DIM}")
+    if function == "chunk_gated_delta_rule" and device.arch != "cpu" and not _is_tuned(call, device):
+        return _decline(
+            function, f"only Tilewright's Hopper kernel, for 16-bit heads of {DIM}, is known to gain"
+        )
     return True, None
+
+
+def _is_tuned(call: dict[str, Any], device: Device) -> bool:
+    return device.arch == "sm_90" and all(call[x].shape[-1] == DIM and call[x].itemsize == 2 for x in "kv")
 
 
 def _decline(function: str, reason: str) -> Verdict:

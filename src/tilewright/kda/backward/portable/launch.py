@@ -43,7 +43,7 @@ def list_launches(backward: BackwardProblem, plan: BackwardPlan) -> list[Launch]
         values = Kernel(kda_backward_values, num_warps=2, num_stages=2)
         keys = Kernel(kda_backward_keys, num_warps=4, num_stages=plan.stages)
         if problem.per_head:
-            warps = 8 if plan.key_tile >= 128 else 4  # Triton miscompiles 64 rows of wgmma on eight warps
+            warps = 4 if plan.key_tile == 64 else 8  # Triton miscompiles 64 rows of wgmma on eight warps
             keys = Kernel(kda_backward_shared_keys, num_warps=warps, num_stages=plan.stages)
         targets = KeyGradients(d["q"], d["k"], d["g"], buffers.get("parameters"))
         steps.insert(1, (recompute_states, scans, 1, (call.strided("v"), call.states(None))))

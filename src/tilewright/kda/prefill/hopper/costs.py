@@ -31,7 +31,7 @@ SCAN_MARGIN = 1.3
 """Workers need time in hand, to catch up after a late chunk."""
 START_US, SPLIT_START_US, SPLIT_US = 16.0, 42.0, 0.06
 """The whole chip's time: what no work shortens, and what a chunk adds when sequences are split."""
-HEAD_HALF_STEP_US, HEAD_STEP_US = 0.8, 1.2
+HEAD_HALF_STEP_US, HEAD_STEP_US = 0.85, 1.2
 """The time for `kda_per_head` to take a chunk, with half of the value channels and with all."""
 HEAD_SPLIT_US, COMPOSE_US = 26.0, 1.4
 """What splitting adds to its time: the two further launches, and each map that a state passes through."""

@@ -86,13 +86,12 @@ def multiply_chunk(stage: HeadStage, tokens: Tokens, rows: gl.tensor, form: Form
     with_k, with_q = by_operand(warpgroup_mma_wait(0, deps=[both, left])[0])
     kk, qk = by_row(with_k)
     qq = diagonal_of(by_row(with_q)[1])
-    q_factor, k_factor = store_norms(stage, tokens, qq, diagonal_of(kk), form)
-    loss, qk = beta * -1.0 * k_factor, (qk * decay * q_factor[:, None]).to(gl.bfloat16)
-    system = kk * decay * loss[:, None]
+    store_norms(stage, tokens, qq, diagonal_of(kk), form)
     barrier()
 
-    stage.qk.store(qk)
-    system *= stage.k_factor.load(BY_COLUMN)[None, :]  # the inverse never reads its diagonal
+    loss, k_factor = beta * -1.0 * stage.k_factor.load(BY_ROW), stage.k_factor.load(BY_COLUMN)
+    stage.qk.store((qk * decay * stage.q_factor.load(BY_ROW)[:, None]).to(gl.bfloat16))
+    system = kk * decay * loss[:, None] * k_factor[None, :]  # the inverse never reads its diagonal
     as_system(stage.solve).store(system.to(gl.float16))
     if form.SOLVE_PARTS == 2:
         as_system(stage.solve_rest).store(rounding_error(system, gl.float16))
@@ -112,10 +111,7 @@ def diagonal_of(square: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def store_norms(
-    stage: HeadStage, tokens: Tokens, qq: gl.tensor, kk: gl.tensor, form: Form
-) -> tuple[gl.tensor, gl.tensor]:
-    """Stores the factors of q and k, and returns them."""
+def store_norms(stage: HeadStage, tokens: Tokens, qq: gl.tensor, kk: gl.tensor, form: Form) -> None:
     q_factor, k_factor = gl.zeros_like(qq) + 1.0, gl.zeros_like(kk) + 1.0
     if tokens.NORMALIZE:
         q_factor, k_factor = gl.rsqrt(qq + EPSILON), gl.rsqrt(kk + EPSILON)
@@ -124,4 +120,3 @@ def store_norms(
     if form.SOLVE_PARTS == 2:
         beta = stage.beta.load(kk.type.layout)
         stage.erased.store(beta if tokens.NORMALIZE else beta * kk)
-    return q_factor * tokens.scale, k_factor
