@@ -66,6 +66,14 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
+def fresh_warnings():
+    """A plugin gives each warning once in a process."""
+    from tilewright.integrations.plugins import _warn_once
+
+    _warn_once.cache_clear()
+
+
+@pytest.fixture(autouse=True)
 def gate_form(request, monkeypatch):
     form = getattr(request, "param", "per_channel")
     monkeypatch.setattr("tests.support.cases.PER_HEAD", form == "per_head")

@@ -109,8 +109,9 @@ def load_plugins(host, monkeypatch):
     registry, plugins = srt("layers.attention.attention_registry"), srt("plugins")
     stock = registry._create_linear_attention_backend
 
-    def load(opt_in):
-        monkeypatch.setenv("TILEWRIGHT_SGLANG", str(int(opt_in)))
+    def load(opt_in, arch="sm_90"):
+        monkeypatch.setenv("TILEWRIGHT_SGLANG", opt_in if opt_in == "force" else str(int(opt_in)))
+        monkeypatch.setattr(plugin, "describe_device", lambda device: SimpleNamespace(arch=arch))
         monkeypatch.setattr(registry, "_create_linear_attention_backend", stock)
         monkeypatch.setattr(plugins, "_plugins_loaded", False)
         plugins.HookRegistry.reset()
@@ -333,6 +334,29 @@ def test_another_prefill_kernel_is_kept_with_a_warning(make_server, load_plugins
     assert "extend" not in vars(dispatcher.extend_kernel) | vars(dispatcher.triton_kernel)
 
 
+@pytest.mark.parametrize("arch", ["sm_100", "gfx950"])
+@pytest.mark.parametrize("switch", [True, "force"])
+def test_a_gpu_with_no_measured_gain_keeps_the_stock_kernel_unless_forced(
+    switch, arch, make_server, load_plugins
+):
+    server = make_server()
+    load_plugins(switch, arch)
+    assert ("extend" in vars(server.build_backend().kernel_dispatcher.extend_kernel)) == (switch == "force")
+
+
+def test_a_kernel_that_reads_a_new_keyword_is_kept_with_a_warning(
+    make_server, load_plugins, caplog, monkeypatch
+):
+    def extend(self, *tensors, **kwargs):
+        return kwargs["state_scale"]
+
+    server = make_server()
+    monkeypatch.setattr(plugin.EXTEND.path, extend)
+    load_plugins(opt_in=True)
+    assert "extend" not in vars(server.build_backend().kernel_dispatcher.extend_kernel)
+    assert "TritonKDAKernel.extend now takes state_scale" in caplog.text
+
+
 def test_a_backend_of_another_linear_attention_is_left_alone(make_server, load_plugins, caplog):
     server = make_server()
     load_plugins(opt_in=True)
@@ -348,7 +372,7 @@ import sys, types
 sys.modules[{VISION_OPERATORS!r}] = types.ModuleType({VISION_OPERATORS!r})
 from sglang.srt.plugins import HookRegistry, load_plugins
 load_plugins()
-assert HookRegistry._patched == {{{plugin.BACKEND_FACTORY!r}}}, HookRegistry._patched
+assert HookRegistry._patched == {{{plugin.BACKEND_FACTORY.path!r}}}, HookRegistry._patched
 assert "sglang.kernels.ops.attention.fla.utils" not in sys.modules
 """
     path = os.pathsep.join([str(entry_point), *sys.path])

@@ -139,11 +139,9 @@ def load_plugins(host, monkeypatch):
     from vllm.model_executor.custom_op import PluggableLayer
 
     changed = [(PluggableLayer, "__new__"), (logger, "parent")]
-    for model, module in MODULES.items():
-        seam = plugin.SEAMS[LAYER_CLASSES[model]]
-        changed.append((importlib.import_module(seam.module), seam.function))
-        if seam.chooser:
-            changed.append((sys.modules[module], seam.chooser))
+    for layer in plugin.LAYERS.values():
+        changed += [(importlib.import_module(x.module), x.name) for x in (layer.prefill, layer.chooser) if x]
+    monkeypatch.setattr(plugin, "_replaced", set())
     for owner, name in changed:
         monkeypatch.setattr(owner, name, getattr(owner, name))
     monkeypatch.setenv("TILEWRIGHT_VLLM", "1")
@@ -311,9 +309,9 @@ def test_a_layer_passes_exactly_what_the_tests_without_vllm_pass(model, batch, l
     """In the models' own dtype and head size. Only layouts count, so the convolution's kernel is skipped."""
     conv = "vllm.model_executor.layers.mamba.ops.causal_conv1d._causal_conv1d_fwd_kernel"
     monkeypatch.setattr(conv, mock.MagicMock())
-    seam = plugin.SEAMS[LAYER_CLASSES[model]]
+    seam = plugin.LAYERS[LAYER_CLASSES[model]]
     spy = mock.Mock(wraps=seam.replacement)
-    monkeypatch.setitem(plugin.SEAMS, LAYER_CLASSES[model], seam._replace(replacement=spy))
+    monkeypatch.setitem(plugin.LAYERS, LAYER_CLASSES[model], seam._replace(replacement=spy))
     load_plugins()
     serve(model, batch(), dtype=torch.bfloat16, dim=128)
 
@@ -352,20 +350,66 @@ def test_loading_twice_changes_nothing_more(load_plugins):
     assert load_and_build() == load_and_build()
 
 
-@pytest.mark.parametrize("obstacle", ["no opt-in", "another vendor"])
-def test_the_stock_kernel_stays_without_the_opt_in_or_an_nvidia_gpu(
-    obstacle, load_plugins, server_log, monkeypatch
+def prefill_of(model):
+    return plugin.LAYERS[LAYER_CLASSES[model]].prefill.resolve()
+
+
+@pytest.mark.parametrize(
+    ("switch", "capability", "nvidia", "reason"),
+    [
+        ("", (9, 0), True, None),
+        ("1", (10, 0), True, "has not been measured faster on sm_100"),
+        ("force", (9, 4), False, "is for NVIDIA GPUs"),
+    ],
+)
+def test_the_stock_kernel_stays_without_the_opt_in_or_a_gpu_on_which_ours_is_faster(
+    switch, capability, nvidia, reason, load_plugins, server_log, monkeypatch
 ):
     from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
 
-    if obstacle == "no opt-in":
-        monkeypatch.delenv("TILEWRIGHT_VLLM")
-    else:
-        monkeypatch.setattr(current_platform, "is_cuda", lambda: False)
+    monkeypatch.setenv("TILEWRIGHT_VLLM", switch)
+    monkeypatch.setattr(current_platform, "is_cuda", lambda: nvidia)
+    monkeypatch.setattr(current_platform, "get_device_capability", lambda *_: DeviceCapability(*capability))
     load_plugins()
     with build("bailing"):
-        assert sys.modules[MODULES["bailing"]].chunk_kda.__module__.startswith("vllm.")
-    assert ("is for NVIDIA GPUs" in server_log.text) == (obstacle == "another vendor")
+        assert prefill_of("bailing").__module__.startswith("vllm.")
+    assert reason in server_log.text if reason else "TILEWRIGHT" not in server_log.text
+
+
+def test_layers_that_share_a_seam_both_run_on_tilewright(load_plugins, server_log):
+    load_plugins()
+    with build("kimi_linear"), build("kimi_k3", torch.bfloat16, 128) as layer:
+        assert layer.kda_prefill_backend == "triton"
+    assert prefill_of("kimi_k3") is plugin.kimi_prefill
+    assert "stock kernels" not in server_log.text
+
+
+def test_a_layer_whose_seam_has_changed_keeps_its_kernel_and_its_chooser(
+    load_plugins, server_log, monkeypatch
+):
+    def chunk_kda_with_fused_gate(q, k, v, cache): ...
+
+    layer = plugin.LAYERS["KimiK3DeltaAttention"]
+    chooser = layer.chooser.resolve()
+    monkeypatch.setattr(layer.prefill.path, chunk_kda_with_fused_gate)
+    load_plugins()
+    with build("kimi_k3"):
+        assert (layer.prefill.resolve(), layer.chooser.resolve()) == (chunk_kda_with_fused_gate, chooser)
+    assert f"{layer.prefill.path} now takes cache" in server_log.text
+
+
+def test_a_layer_that_was_renamed_or_calls_another_kernel_is_named(load_plugins, server_log):
+    from vllm.model_executor.custom_op import PluggableLayer
+
+    class KimiK4DeltaAttention(PluggableLayer): ...
+
+    class Glm5NextLinearAttention(PluggableLayer): ...
+
+    load_plugins()
+    KimiK4DeltaAttention(), Glm5NextLinearAttention()
+    assert "does not know the layer KimiK4DeltaAttention" in server_log.text
+    assert "Glm5NextLinearAttention no longer calls chunk_kda_with_fused_gate" in server_log.text
 
 
 FRESH_PROCESS = f"""

@@ -12,7 +12,7 @@ from torch import nn
 import tilewright as tw
 from tests.support.cases import DEVICE
 from tests.vocoder.test_vocoder import count_ops, make_dac
-from tilewright.integrations import dac, sglang
+from tilewright.integrations import dac
 from tilewright.integrations.hosts import replace_forward, stock_class
 from tilewright.runtime.device import Device
 
@@ -62,10 +62,3 @@ def test_without_kernels_dac_runs_its_stock_code(monkeypatch):
     monkeypatch.setattr(dac, "describe_device", lambda _: Device("CPU", "cpu", "3.6.0"))
     model, audio = tw.accelerate(make_dac()), torch.zeros(1, 1, 200, device=DEVICE)
     assert count_ops(lambda: model(audio)) == []
-
-
-def test_the_sglang_plugin_declines_on_rocm(monkeypatch, caplog):
-    monkeypatch.setattr(sglang, "may_plug_into", lambda *args: True)
-    monkeypatch.setattr(torch.version, "hip", "7.0")
-    sglang.register()
-    assert "is for NVIDIA GPUs; the stock KDA kernels will run" in caplog.text

@@ -1,12 +1,9 @@
-"""The SGLang plugin without SGLang: its calls of `extend`, rebuilt tensor for tensor, and the opt-in.
+"""The SGLang plugin without SGLang: its calls of `extend`, rebuilt tensor for tensor.
 
 `hosts/test_sglang.py` holds `sglang_call` to the arguments that the real layers pass.
 """
 
-import contextlib
-import importlib.metadata
 import itertools
-import sys
 
 import pytest
 import torch
@@ -187,32 +184,3 @@ def test_a_prefill_graph_replays_any_batch_that_fits_its_bucket():
                 old.detach().copy_(new.detach())
         graph.replay()
         assert_served(case, out, keywords)
-
-
-@pytest.fixture
-def sglang_version(monkeypatch):
-    """Sets the version that SGLang seems to have. Importing it raises, even where it is installed."""
-    monkeypatch.setitem(sys.modules, "sglang.srt.plugins.hook_registry", None)
-    return lambda version: monkeypatch.setattr(importlib.metadata, "version", {"sglang": version}.get)
-
-
-@pytest.mark.parametrize("switch", [None, "0", "1"])
-def test_the_plugin_reaches_for_sglang_only_once_the_user_opts_in(
-    switch, sglang_version, monkeypatch, caplog
-):
-    sglang_version("1.0.1")
-    monkeypatch.delenv("TILEWRIGHT_SGLANG", raising=False)
-    if switch is not None:
-        monkeypatch.setenv("TILEWRIGHT_SGLANG", switch)
-    with pytest.raises(ImportError, match="sglang") if switch == "1" else contextlib.nullcontext():
-        plugin.register()
-    assert not caplog.records
-
-
-def test_an_unknown_version_gets_a_warning_and_is_left_alone(sglang_version, monkeypatch, caplog):
-    sglang_version("9.9.9")
-    monkeypatch.setenv("TILEWRIGHT_SGLANG", "1")
-    plugin.register()
-    (record,) = caplog.records
-    assert record.levelname == "WARNING"
-    assert "supports sglang 1.0.1 and this is 9.9.9; the stock KDA kernels will run" in record.message

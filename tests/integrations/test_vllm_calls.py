@@ -1,11 +1,7 @@
-"""The vLLM plugin without vLLM: its layers' calls, rebuilt tensor for tensor, and the opt-in.
+"""The vLLM plugin without vLLM: its layers' calls, rebuilt tensor for tensor.
 
 `hosts/test_vllm.py` holds `vllm_call` to the arguments that the real layers pass.
 """
-
-import contextlib
-import importlib.metadata
-import sys
 
 import pytest
 import torch
@@ -78,7 +74,7 @@ def model_case(model):
 
 @torch.inference_mode()
 def prefill(model, call):
-    return plugin.SEAMS[LAYER_CLASSES[model]].replacement(**call)
+    return plugin.LAYERS[LAYER_CLASSES[model]].replacement(**call)
 
 
 def with_checkpoints(call, offsets):
@@ -156,30 +152,3 @@ def test_a_call_never_waits_for_the_device_so_it_can_be_captured(model):
         got = prefill(model, call)
     graph.replay()
     assert_identical(got, want)
-
-
-@pytest.fixture
-def vllm_version(monkeypatch):
-    """Sets the version that vLLM seems to have. Importing it raises, even where it is installed."""
-    monkeypatch.setitem(sys.modules, "vllm.model_executor.custom_op", None)
-    return lambda version: monkeypatch.setattr(importlib.metadata, "version", {"vllm": version}.get)
-
-
-@pytest.mark.parametrize("switch", [None, "0", "1"])
-def test_the_plugin_reaches_for_vllm_only_once_the_user_opts_in(switch, vllm_version, monkeypatch, caplog):
-    vllm_version("0.35.0")
-    monkeypatch.delenv("TILEWRIGHT_VLLM", raising=False)
-    if switch is not None:
-        monkeypatch.setenv("TILEWRIGHT_VLLM", switch)
-    with pytest.raises(ImportError, match="vllm") if switch == "1" else contextlib.nullcontext():
-        plugin.register()
-    assert not caplog.records
-
-
-def test_an_unknown_version_gets_a_warning_and_is_left_alone(vllm_version, monkeypatch, caplog):
-    vllm_version("0.99.0")
-    monkeypatch.setenv("TILEWRIGHT_VLLM", "1")
-    plugin.register()
-    (record,) = caplog.records
-    assert record.levelname == "WARNING"
-    assert "supports vllm 0.35.0 and this is 0.99.0; the stock KDA kernels will run" in record.message

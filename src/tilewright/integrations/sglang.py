@@ -11,14 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.integrations.hosts import announce, may_plug_into
+from tilewright.integrations.hosts import announce
+from tilewright.integrations.plugins import Plugin, Seam
 from tilewright.kda.api import chunk_kda
+from tilewright.runtime.device import default_device, describe_device
 from tilewright.runtime.log import logger
 
-TESTED_VERSIONS = ("1.0.1",)
+PLUGIN = Plugin(host="sglang", tested="1.0.1")
 
-BACKEND_FACTORY = "sglang.srt.layers.attention.attention_registry._create_linear_attention_backend"
+_ATTENTION = "sglang.srt.layers.attention"
+BACKEND_FACTORY = Seam(
+    f"{_ATTENTION}.attention_registry", "_create_linear_attention_backend", "runner fallback"
+)
 """What is hooked. A hook imports its target's module, and `KDAAttnBackend`'s would initialise CUDA."""
+HOOKS = Seam("sglang.srt.plugins.hook_registry", "HookRegistry.register")
+BACKEND = Seam(f"{_ATTENTION}.linear.kda_backend", "KDAAttnBackend")
+EXTEND = Seam(
+    f"{_ATTENTION}.linear.kernels.kda_triton",
+    "TritonKDAKernel.extend",
+    "self q k v g beta ssm_states cache_indices query_start_loc A_log dt_bias lower_bound beta_is_raw "
+    "return_intermediate_states chunk_indices chunk_offsets track_chunk_idx track_state",
+)
+SETTINGS = Seam("sglang.srt.runtime_context", "get_exec", "")
 
 TRACK_CHUNK = 64
 """Tokens in the chunks that `track_chunk_idx` counts."""
@@ -28,15 +42,10 @@ Results = Tensor | tuple[Tensor, None]
 
 def register() -> None:
     """The entry point. SGLang calls it early in each of its processes, most of which build no model."""
-    if not may_plug_into("sglang", TESTED_VERSIONS):
-        return
-    accelerator = torch.accelerator.current_accelerator()
-    if torch.version.hip or (accelerator is not None and accelerator.type != "cuda"):
-        logger.warning("Tilewright's SGLang plugin is for NVIDIA GPUs; the stock KDA kernels will run")
-        return
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    if PLUGIN.is_on and PLUGIN.fits([HOOKS, BACKEND_FACTORY]):
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    HookRegistry.register(BACKEND_FACTORY, _plug_into, HookType.AFTER)
+        HookRegistry.register(BACKEND_FACTORY.path, _plug_into, HookType.AFTER)
 
 
 @torch.no_grad()  # A_log and dt_bias are parameters, and the stock kernel runs in any grad mode
@@ -97,13 +106,18 @@ def take_over(stock_extend: Callable[..., Any], batch_invariant: bool) -> Callab
 
 
 def _plug_into(backend: Any, *factory_arguments: Any) -> None:
-    from sglang.srt.layers.attention.linear.kda_backend import KDAAttnBackend
-    from sglang.srt.layers.attention.linear.kernels.kda_triton import TritonKDAKernel
-    from sglang.srt.runtime_context import get_exec
-
-    if not isinstance(backend, KDAAttnBackend):
+    if not (PLUGIN.fits([BACKEND]) and isinstance(backend, BACKEND.resolve())):
         return
-    kernel = backend.kernel_dispatcher.extend_kernel
+    if not PLUGIN.may_replace(describe_device(default_device()).arch, [EXTEND, SETTINGS]):
+        return
+    try:
+        kernel = backend.kernel_dispatcher.extend_kernel
+        batch_invariant = SETTINGS.resolve()().deterministic.enable_deterministic_inference
+    except AttributeError as error:
+        PLUGIN.stand_down(str(error))
+        return
+    from sglang.srt.layers.attention.linear.kernels.kda_triton import TritonKDAKernel
+
     if type(kernel) is not TritonKDAKernel:
         logger.warning(
             "SGLang's KDA prefill runs on %s; for Tilewright, pass --linear-attn-prefill-backend triton",
@@ -112,5 +126,5 @@ def _plug_into(backend: Any, *factory_arguments: Any) -> None:
         return
     # The kernel object stays: it serves decode and verification too, its class is what lets SGLang capture
     # prefill graphs, and it declares `supports_track_state_snapshot`.
-    kernel.extend = take_over(kernel.extend, get_exec().deterministic.enable_deterministic_inference)
+    kernel.extend = take_over(kernel.extend, batch_invariant)
     announce("SGLang's KDA prefill runs on Tilewright; decode and speculation stay on SGLang's kernels")

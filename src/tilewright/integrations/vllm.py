@@ -7,17 +7,20 @@ vLLM's: it already works in place on the cache, and where it can it fuses the co
 
 import functools
 import importlib
+import inspect
 import logging
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tilewright.integrations.hosts import announce, may_plug_into
+from tilewright.integrations.hosts import announce
+from tilewright.integrations.plugins import Plugin, Seam
 from tilewright.kda.api import chunk_kda
 from tilewright.runtime.log import logger
 
-TESTED_VERSIONS = ("0.35.0",)
+PLUGIN = Plugin(host="vllm", tested="0.35.0")
 
 Results = tuple[Tensor, Tensor | None]
 """The output, and the final states as [N, H, V, K] in float32."""
@@ -25,11 +28,13 @@ Results = tuple[Tensor, Tensor | None]
 
 def register() -> None:
     """The entry point. vLLM calls it early in each of its processes, most of which build no model."""
-    if may_plug_into("vllm", TESTED_VERSIONS):
+    if not PLUGIN.is_on:
+        return
+    logger.parent = logging.getLogger("vllm")  # the only logger to which vLLM gives a level and a handler
+    logger.setLevel(logger.level)  # drops the levels that logging cached under the old parent
+    if PLUGIN.fits([Seam("vllm.model_executor.custom_op", "PluggableLayer")]):
         from vllm.model_executor.custom_op import PluggableLayer
 
-        logger.parent = logging.getLogger("vllm")  # the only logger to which vLLM gives a level and a handler
-        logger.setLevel(logger.level)  # drops the levels that logging cached under the old parent
         _watch_construction(PluggableLayer)
 
 
@@ -61,28 +66,62 @@ def glm_prefill(
     return prefill(g=raw_g, dt_bias=g_bias, use_gate_in_kernel=True, lower_bound=bound, **arguments)
 
 
-class Seam(NamedTuple):
-    """Where a layer class looks up its "triton" prefill function, and that function's replacement."""
+class Layer(NamedTuple):
+    """How Tilewright enters one of vLLM's layer classes."""
 
-    module: str
-    function: str
+    prefill: Seam
+    """Where the class looks up its "triton" prefill function."""
     replacement: Callable[..., Results]
-    chooser: str | None = None
-    """The function that picks the layer's backend, in the layer's own module, if it has several."""
+    chooser: Seam | None = None
+    """The function that picks the layer's backend, if it has several."""
 
 
-_KIMI = Seam("vllm.models.kimi_k3.nvidia.ops.third_party.kda", "chunk_kda_with_fused_gate", kimi_prefill)
-SEAMS = {
-    "KimiGatedDeltaNetAttention": _KIMI,  # Kimi-Linear and AliceAI
-    "KimiK3DeltaAttention": _KIMI._replace(chooser="resolve_kda_prefill_backend"),
-    "Glm5NextLinearAttention": Seam(
-        "vllm.models.glm5next.common.kda",
+_OPTIONS = "scale initial_state output_final_state"
+_CHECKPOINTS = "checkpoint_state checkpoint_offsets"
+_KIMI = Layer(
+    prefill=Seam(
+        "vllm.models.kimi_k3.nvidia.ops.third_party.kda",
         "chunk_kda_with_fused_gate",
-        glm_prefill,
-        chooser="_resolve_kda_prefill_backend",
+        f"q k v raw_g raw_beta A_log g_bias {_OPTIONS} lower_bound use_qk_l2norm_in_kernel cu_seqlens out "
+        f"{_CHECKPOINTS}",
     ),
-    "BailingMoeV3KimiDeltaAttention": Seam("vllm.model_executor.models.bailing_moe_v3", "chunk_kda", prefill),
+    replacement=kimi_prefill,
+)
+LAYERS = {
+    "KimiGatedDeltaNetAttention": _KIMI,  # Kimi-Linear and AliceAI
+    "KimiK3DeltaAttention": _KIMI._replace(
+        chooser=Seam(
+            "vllm.models.kimi_k3.nvidia.kda",
+            "resolve_kda_prefill_backend",
+            "backend head_dim input_dtype recurrent_state_dtype lower_bound",
+        )
+    ),
+    "Glm5NextLinearAttention": Layer(
+        prefill=Seam(
+            "vllm.models.glm5next.common.kda",
+            "chunk_kda_with_fused_gate",
+            f"q k v raw_g beta A_log g_bias {_OPTIONS} use_qk_l2norm_in_kernel cu_seqlens safe_gate "
+            f"lower_bound {_CHECKPOINTS}",
+        ),
+        replacement=glm_prefill,
+        chooser=Seam(
+            "vllm.models.glm5next.common.kda",
+            "_resolve_kda_prefill_backend",
+            "backend head_dim dtype lower_bound state_dtype",
+        ),
+    ),
+    "BailingMoeV3KimiDeltaAttention": Layer(
+        prefill=Seam(
+            "vllm.model_executor.models.bailing_moe_v3",
+            "chunk_kda",
+            f"q k v g beta {_OPTIONS} use_qk_l2norm_in_kernel cu_seqlens {_CHECKPOINTS}",
+        ),
+        replacement=prefill,
+    ),
 }
+_LOOKS_LIKE_KDA = re.compile(r"(Kimi\w*Delta|Kda|KDA)\w*Attention")
+_replaced: set[Seam] = set()
+"""The seams that hold Tilewright's functions by now. Two layer classes can share one."""
 
 
 @functools.cache
@@ -95,26 +134,35 @@ def _watch_construction(layer_base: Any) -> None:
     stock_new = layer_base.__new__
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        for layer in cls.__mro__:
-            if layer.__name__ in SEAMS:
-                _plug_into(layer)
+        known = [layer for layer in cls.__mro__ if layer.__name__ in LAYERS]
+        for layer in known:
+            _plug_into(layer)
+        if not known and _LOOKS_LIKE_KDA.search(cls.__name__):
+            PLUGIN.stand_down(f"Tilewright does not know the layer {cls.__name__}")
         return stock_new(cls, *args, **kwargs)
 
     layer_base.__new__ = staticmethod(new)
 
 
 @functools.cache
-def _plug_into(layer: type) -> None:
+def _plug_into(layer_class: type) -> None:
     from vllm.platforms import current_platform
 
-    if not current_platform.is_cuda():
-        logger.warning("Tilewright's vLLM plugin is for NVIDIA GPUs; the stock KDA kernels will run")
-        return
-    seam = SEAMS[layer.__name__]
-    setattr(importlib.import_module(seam.module), seam.function, seam.replacement)
-    if seam.chooser is not None:
-        home = importlib.import_module(layer.__module__)
-        setattr(home, seam.chooser, functools.partial(_choose_backend, getattr(home, seam.chooser)))
+    layer = LAYERS[layer_class.__name__]
+    seams = [seam for seam in (layer.prefill, layer.chooser) if seam and seam not in _replaced]
+    if not current_platform.is_cuda():  # there the layers call other functions
+        PLUGIN.stand_down("the plugin is for NVIDIA GPUs")
+    elif f"{layer.prefill.name}(" not in inspect.getsource(layer_class):
+        PLUGIN.stand_down(f"{layer_class.__name__} no longer calls {layer.prefill.name}")
+    elif PLUGIN.may_replace(f"sm_{current_platform.get_device_capability().to_int()}", seams):
+        _replace(layer.prefill, layer.replacement)
+        if layer.chooser is not None:
+            _replace(layer.chooser, functools.partial(_choose_backend, layer.chooser.resolve()))
+
+
+def _replace(seam: Seam, replacement: Callable[..., Any]) -> None:
+    setattr(importlib.import_module(seam.module), seam.name, replacement)
+    _replaced.add(seam)
 
 
 def _choose_backend(stock_chooser: Callable[..., str], requested: str, *layer_facts: Any) -> str:
