@@ -48,6 +48,7 @@ def test_another_release_with_the_same_seams_works_with_one_warning(version, hos
     [
         ({"module": "no_such_module"}, "no_such_module.stock_kernel is missing"),
         ({"name": "renamed"}, "test_plugins.renamed is missing"),
+        ({"name": "PLUGIN"}, "PLUGIN is no longer a function with source"),
         ({"parameters": "q k track"}, "stock_kernel now takes scale"),
         ({"parameters": "q k scale"}, "stock_kernel now takes track"),
         ({"parameters": "q k v scale track"}, "stock_kernel no longer takes v"),

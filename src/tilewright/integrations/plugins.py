@@ -26,7 +26,7 @@ class Seam(NamedTuple):
     module: str
     name: str
     parameters: str | None = None
-    """What `parameters_of` gave in the tested release, parted by spaces. With None, any will do."""
+    """What `parameters_of` gave in the tested release, separated by spaces. With None, any will do."""
 
     @property
     def path(self) -> str:
@@ -38,9 +38,12 @@ class Seam(NamedTuple):
     def mismatch(self) -> str | None:
         try:
             found = self.resolve()
+            actual = [] if self.parameters is None else parameters_of(found)
         except (ImportError, AttributeError) as error:
             return f"{self.path} is missing ({error})"
-        if self.parameters is None or (actual := parameters_of(found)) == (known := self.parameters.split()):
+        except (TypeError, OSError):  # as when another plugin has replaced it
+            return f"{self.path} is no longer a function with source"
+        if actual == (known := (self.parameters or "").split()):
             return None
         changes = [f"now takes {x}" for x in actual if x not in known]
         changes += [f"no longer takes {x}" for x in known if x not in actual]
