@@ -66,7 +66,7 @@ def glm_prefill(
     return prefill(g=raw_g, dt_bias=g_bias, use_gate_in_kernel=True, lower_bound=bound, **arguments)
 
 
-class Layer(NamedTuple):
+class LayerSeams(NamedTuple):
     """How Tilewright enters one of vLLM's layer classes."""
 
     prefill: Seam
@@ -78,7 +78,7 @@ class Layer(NamedTuple):
 
 _OPTIONS = "scale initial_state output_final_state"
 _CHECKPOINTS = "checkpoint_state checkpoint_offsets"
-_KIMI = Layer(
+_KIMI = LayerSeams(
     prefill=Seam(
         "vllm.models.kimi_k3.nvidia.ops.third_party.kda",
         "chunk_kda_with_fused_gate",
@@ -96,7 +96,7 @@ LAYERS = {
             "backend head_dim input_dtype recurrent_state_dtype lower_bound",
         )
     ),
-    "Glm5NextLinearAttention": Layer(
+    "Glm5NextLinearAttention": LayerSeams(
         prefill=Seam(
             "vllm.models.glm5next.common.kda",
             "chunk_kda_with_fused_gate",
@@ -110,7 +110,7 @@ LAYERS = {
             "backend head_dim dtype lower_bound state_dtype",
         ),
     ),
-    "BailingMoeV3KimiDeltaAttention": Layer(
+    "BailingMoeV3KimiDeltaAttention": LayerSeams(
         prefill=Seam(
             "vllm.model_executor.models.bailing_moe_v3",
             "chunk_kda",
