@@ -66,11 +66,13 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
-def fresh_warnings():
-    """A plugin gives each warning once in a process."""
-    from tilewright.integrations.plugins import _warn_once
+def fresh_plugins(monkeypatch):
+    """A plugin warns, replaces a seam and warms up once in a process."""
+    from tilewright.integrations import plugins
 
-    _warn_once.cache_clear()
+    plugins._warn_once.cache_clear()
+    monkeypatch.setattr(plugins, "_replaced", set())
+    monkeypatch.setattr("tilewright.runtime.warm_up._is_over", False)
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.cases import DEVICE, TOLERANCE, assert_close, assert_identical, raw_case, rows
-from tilewright.integrations import sglang as plugin
+from tilewright.integrations.sglang import kernels
 from tilewright.kda.reference import recurrent_kda
 
 HEADS, SLOTS = 4, 8
@@ -87,7 +87,7 @@ def stock_extend(*tensors, **keywords):
     return "stock"
 
 
-extend = plugin.take_over(stock_extend, batch_invariant=False)
+extend = kernels.take_over(stock_extend, kernels.kda_prefill)
 
 
 def assert_served(case, out, keywords):

@@ -16,7 +16,7 @@ from tests.support.cases import (
     raw_case,
     rows,
 )
-from tilewright.integrations import vllm as plugin
+from tilewright.integrations.vllm.layers import LAYERS
 from tilewright.kda.reference import log_decay, recurrent_kda
 
 LAYER_CLASSES = {
@@ -74,7 +74,7 @@ def model_case(model):
 
 @torch.inference_mode()
 def prefill(model, call):
-    return plugin.LAYERS[LAYER_CLASSES[model]].replacement(**call)
+    return LAYERS[LAYER_CLASSES[model]].kernel.replacement(**call)
 
 
 def with_checkpoints(call, offsets):

@@ -8,6 +8,7 @@ import tilewright as tw
 from tests.support.cases import DEVICE, assert_identical
 from tests.support.layers import USUAL, assert_all_close, widened, with_gradients
 from tests.support.products import normal
+from tilewright.norms.dispatch import normalize_in_place
 
 pytestmark = pytest.mark.backends("portable")
 
@@ -77,6 +78,16 @@ def test_any_strides(backend, lay_out):
     case = norm_case(2, 5, 3, 64)
     strided = {"x": lay_out(case["x"]), "g": lay_out(case["g"]), "weight": case["weight"].repeat(2)[::2]}
     check(case | strided, backend)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("rows", [slice(30), slice(0, 30, 2)], ids=["contiguous", "strided"])
+def test_a_hosts_buffer_is_normalised_in_place_and_its_other_rows_are_kept(backend, rows):
+    x, g, weight, bias = norm_case(37, 3, 128).values()
+    want = x.clone()
+    want[rows] = tw.rms_norm_gated(x[rows], g[rows], weight, bias, backend=backend)
+    normalize_in_place(x[rows], g[rows], weight, bias, True, 1e-6, backend)
+    assert torch.equal(x, want)
 
 
 def test_extreme_gates_and_rows_of_zeros_stay_finite(backend):

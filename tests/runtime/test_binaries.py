@@ -21,7 +21,7 @@ from triton.runtime.jit import JITFunction
 
 import tilewright
 from tests.support.absent_gpu import compiles
-from tilewright.runtime import binaries
+from tilewright.runtime import binaries, warm_up
 from tilewright.runtime.device import Device
 from tilewright.runtime.kernel import Kernel
 
@@ -107,3 +107,20 @@ def test_a_failure_to_compile_is_raised_and_not_remembered():
         with pytest.raises(OSError, match="no space left"):
             compile_all(0)
         assert compile_all(0) == compile_all(0) == ["binary"]
+
+
+@compiles
+def test_only_a_compile_after_a_servers_warm_up_is_reported():
+    with (
+        compiling_with(mock.Mock()),
+        mock.patch.multiple(warm_up, logger=(log := mock.Mock()), _is_over=False),
+    ):
+        compile_all(0)
+        for layer in (1, 2):
+            with warm_up.warming_up():
+                compile_all(layer)
+        compile_all(0, 1, 2)
+        assert not log.warning.called
+        compile_all(2, 3)
+    message, names, _ = log.warning.call_args.args
+    assert ("compiled after warm-up" in message, names) == (True, "idle")

@@ -4,6 +4,7 @@ A kernel that was defined under `TRITON_INTERPRET` cannot be compiled, hence the
 """
 
 import atexit
+import contextlib
 import functools
 import importlib
 import multiprocessing
@@ -24,6 +25,8 @@ from tilewright.compiler.pipeline import Specialisation
 from tilewright.runtime.binaries import compile_for, target_of
 from tilewright.runtime.cache import clear_caches
 from tilewright.runtime.device import SHARED_LIMITS, Device
+from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.kernel import Signature
 
 TARGETS = {arch: target_of(arch) for arch in SHARED_LIMITS}
 
@@ -82,10 +85,25 @@ def problem_of(dispatcher, call):
     return spy.call_args.args[0]
 
 
+def device_of(arch):
+    """A GPU of this architecture and an H100's size."""
+    return Device("absent", arch, triton.__version__, multiprocessors=132, l2_bytes=50 << 20)
+
+
 def select(dispatcher, call, arch, backend="auto"):
-    """The dispatcher's choice for `call`, on a GPU of this architecture and an H100's size."""
-    device = Device("absent", arch, triton.__version__, multiprocessors=132, l2_bytes=50 << 20)
-    return dispatcher.select(problem_of(dispatcher, call), device, backend)
+    """The dispatcher's choice for `call`."""
+    return dispatcher.select(problem_of(dispatcher, call), device_of(arch), backend)
+
+
+@contextlib.contextmanager
+def binaries_needed(arch):
+    """Yields a set that afterwards tells apart the binaries which the calls in the context would compile."""
+    clear_caches()
+    with mock.patch.object(Dispatcher, "dispatch", autospec=True, side_effect=Dispatcher.dispatch) as spy:
+        yield (needed := set())
+    for dispatcher, problem, *_ in (call.args for call in spy.call_args_list):
+        launches = dispatcher.select(problem, device_of(arch)).launches()
+        needed.update((x.kernel.function.__name__, Signature(x).key()) for x in launches)
 
 
 def compile_call(dispatcher, call, arch, backend="auto"):

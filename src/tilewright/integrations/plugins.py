@@ -5,6 +5,7 @@ that it replaces or relies on, rather than the host's version.
 """
 
 import functools
+import importlib
 import importlib.metadata
 import inspect
 import os
@@ -35,7 +36,13 @@ class Seam(NamedTuple):
     def resolve(self) -> Any:
         return pkgutil.resolve_name(f"{self.module}:{self.name}")
 
+    def replace(self, replacement: Any) -> None:
+        setattr(importlib.import_module(self.module), self.name, replacement)
+        _replaced.add(self)
+
     def mismatch(self) -> str | None:
+        if self in _replaced:  # for another layer, or another model in this process
+            return None
         try:
             found = self.resolve()
             actual = [] if self.parameters is None else parameters_of(found)
@@ -48,6 +55,9 @@ class Seam(NamedTuple):
         changes = [f"now takes {x}" for x in actual if x not in known]
         changes += [f"no longer takes {x}" for x in known if x not in actual]
         return f"{self.path} {' and '.join(changes) or 'takes its parameters in another order'}"
+
+
+_replaced: set[Seam] = set()
 
 
 def parameters_of(function: Any) -> list[str]:
@@ -72,21 +82,20 @@ class Plugin:
     def is_on(self) -> bool:
         return self._setting in ("1", "true", "yes", "on", FORCE)
 
-    def fits(self, seams: Iterable[Seam]) -> bool:
+    @property
+    def is_forced(self) -> bool:
+        return self._setting == FORCE
+
+    def fits(self, seams: Iterable[Seam], part: str = "kernels") -> bool:
         """Whether all the seams are as they were. If not, the log names one that has changed."""
         mismatch = next(filter(None, map(Seam.mismatch, seams)), None)
         if mismatch:
-            self.stand_down(mismatch)
+            self.stand_down(mismatch, part)
         return not mismatch
 
     def may_replace(self, arch: str, seams: Iterable[Seam]) -> bool:
         """Whether to replace the host's kernels on a GPU of this architecture. The log says why not."""
-        if arch not in MEASURED_FASTER and self._setting != FORCE:
-            self.stand_down(
-                f"Tilewright has not been measured faster on {arch}; {self.switch}={FORCE} overrides"
-            )
-            return False
-        if not self.fits(seams):
+        if not ((arch in MEASURED_FASTER or self.may_run_untimed(arch)) and self.fits(seams)):
             return False
         if self._version.split(".")[:2] != self.tested.split(".")[:2]:
             _warn_once(
@@ -95,9 +104,17 @@ class Plugin:
             )
         return True
 
-    def stand_down(self, reason: str) -> None:
+    def may_run_untimed(self, where: str) -> bool:
+        """Whether the user has forced Tilewright onto a GPU or a layer where it has no measured gain."""
+        if not self.is_forced:
+            self.stand_down(
+                f"Tilewright has not been measured faster on {where}; {self.switch}={FORCE} overrides"
+            )
+        return self.is_forced
+
+    def stand_down(self, reason: str, part: str = "kernels") -> None:
         _warn_once(
-            f"{self.switch} is set, but the stock kernels of {self.host} {self._version} will run: {reason}"
+            f"{self.switch} is set, but the stock {part} of {self.host} {self._version} will run: {reason}"
         )
 
     @property

@@ -24,6 +24,8 @@ class NormRoute(NamedTuple):
     untidy: list[int]
     """The positions of the tensors that must be made contiguous first."""
     new_output: Allocator
+    writes_in_place: bool
+    """Whether the program can take the tensors as they are, and x as its output."""
 
 
 def forward(
@@ -36,6 +38,18 @@ def forward(
     y = route.new_output(x)
     route.program((*(_tidied(given, route) if route.untidy else given), y))
     return y
+
+
+def normalize_in_place(
+    x: Tensor, g: Tensor, weight: Tensor | None, bias: Tensor | None, swish: bool, eps: float, backend: str
+) -> None:
+    """Overwrites x, for a host that owns the buffer. A program loads its whole tile before it stores any."""
+    given = (x, g, weight, bias)
+    route = _find_route(given, swish, eps, backend)
+    if route.writes_in_place:
+        route.program((*given, x))
+    else:
+        x.copy_(forward(*given, swish, eps, backend))
 
 
 def backward(
@@ -80,7 +94,13 @@ def _make_route(specs: Sequence[Any], swish: bool, eps: float, backend: str) -> 
             untidy.append(n)
     selection = NORM.dispatch(plan.NormProblem(**given, swish=swish, eps=eps), backend)
     program, x = None if selection.backend is TORCH else selection.link(), specs[0]
-    return NormRoute(program, selection.plan, untidy, allocator(x.shape, x.dtype, x))
+    return NormRoute(
+        program=program,
+        plan=selection.plan,
+        untidy=untidy,
+        new_output=allocator(x.shape, x.dtype, x),
+        writes_in_place=program is not None and x.is_plain and not untidy,
+    )
 
 
 _find_route = SpecCache(_make_route, telling=(0,))

@@ -1,6 +1,7 @@
 """Compiling launches, side by side and once in a process."""
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -14,6 +15,7 @@ from triton.runtime.jit import JITCallable
 
 from tilewright.runtime.device import describe_device
 from tilewright.runtime.kernel import Launch, Signature
+from tilewright.runtime.warm_up import report_compiles
 
 _binaries: dict[tuple[Any, ...], Future[CompiledKernel]] = {}
 _lock = threading.Lock()
@@ -40,7 +42,7 @@ def compile_all(launches: Sequence[Launch], device: torch.device) -> list[Compil
 
     A caller waits only for the binaries that it needs, whichever thread asked for them first.
     """
-    target = target_of(describe_device(device).arch)
+    target, started, new = target_of(describe_device(device).arch), time.perf_counter(), []
     keys = [
         (source_key(x.kernel.function), device, Signature(x).key(), *x.kernel.options.items())
         for x in launches
@@ -50,8 +52,10 @@ def compile_all(launches: Sequence[Launch], device: torch.device) -> list[Compil
             for key, launch in zip(keys, launches, strict=True):
                 if key not in _binaries or (_binaries[key].done() and _binaries[key].exception()):
                     _binaries[key] = pool.submit(compile_for, launch, target)
+                    new.append(launch.kernel.function.__name__)
             futures = [_binaries[key] for key in keys]
         _ = triton.runtime.driver.active  # its first use builds a C module, which can overlap too
+    report_compiles(new, time.perf_counter() - started)
     return [future.result() for future in futures]
 
 
