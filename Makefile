@@ -10,7 +10,7 @@ PYTEST := $(PYTHON) -m pytest -q
 PARALLEL := --numprocesses auto --dist worksteal
 ON_GPU := --require-gpu -rfEs --maxprocesses 16
 
-.PHONY: demo lint test test-gpu test-gpu-kda test-gpu-suite test-gpu-large test-gpu-memcheck
+.PHONY: demo lint test test-gpu test-gpu-kda test-gpu-suite test-gpu-large test-gpu-memcheck test-live
 .NOTPARALLEL:
 
 demo: $(FOR_USE)
@@ -22,16 +22,16 @@ lint: $(FOR_DEVELOPMENT)
 	$(PYTHON) -m mypy
 
 test: $(FOR_DEVELOPMENT)
-	$(PYTEST) $(PARALLEL) --maxprocesses 8 -m "not large"
+	$(PYTEST) $(PARALLEL) --maxprocesses 8 -m "not large and not live"
 
 # What a change to a kernel must pass. Each part ends with its counts, and the reason for every skip.
 test-gpu: test-gpu-kda test-gpu-suite test-gpu-large test-gpu-memcheck
 
 test-gpu-kda: $(FOR_DEVELOPMENT)
-	$(PYTEST) $(ON_GPU) $(PARALLEL) -m "not large" tests/kda
+	$(PYTEST) $(ON_GPU) $(PARALLEL) -m "not large and not live" tests/kda
 
 test-gpu-suite: $(FOR_DEVELOPMENT)
-	$(PYTEST) $(ON_GPU) $(PARALLEL) -m "not large" --ignore tests/kda
+	$(PYTEST) $(ON_GPU) $(PARALLEL) -m "not large and not live" --ignore tests/kda
 
 # These need the GPU's memory to themselves.
 test-gpu-large: $(FOR_DEVELOPMENT)
@@ -42,6 +42,10 @@ test-gpu-memcheck: $(FOR_DEVELOPMENT)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 9 \
 	  --target-processes all --kernel-name 'regex=^(kda|linear|conv|short_conv|rms_norm|snake|product_on)_' \
 	  $(PYTEST) $(ON_GPU) $(PARALLEL) -m "memcheck and not torch"
+
+# What a change to a plugin must pass. Name an interpreter that has the host: make test-live PYTHON=python3
+test-live: $(FOR_DEVELOPMENT)
+	$(PYTEST) --require-gpu -rfEs -m live
 
 $(VENV)/bin/python:
 	python3 -m venv $(VENV)

@@ -177,6 +177,7 @@ def test_a_peer_that_is_wrong_or_fails_is_reported_and_not_timed(monkeypatch, sh
         ("bench kda --peers fla", "peers need a GPU"),
         ("bench gdn", "needs a GPU"),
         ("bench serving", "needs a GPU"),
+        ("bench server --host sglang", "bench server needs"),
         ("bench layer", "needs a GPU"),
         ("bench passes", "needs a GPU"),
     ],

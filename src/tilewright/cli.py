@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import importlib.util
 import os
+import shlex
 import signal
 import sys
 import time
@@ -12,9 +14,23 @@ from pathlib import Path
 import torch
 
 from tilewright import __version__
-from tilewright.bench import gdn, kda, layer, linear, passes, peers, serving, timing, training, vocoder
+from tilewright.bench import (
+    gdn,
+    kda,
+    layer,
+    linear,
+    passes,
+    peers,
+    server,
+    serving,
+    timing,
+    training,
+    vocoder,
+)
 from tilewright.bench.chart import draw_chart
 from tilewright.bench.report import Report, collect, versions
+from tilewright.bench.server.models import MODELS
+from tilewright.bench.server.process import HOSTS, ServerError
 from tilewright.bench.workloads import GATES, SERVED_SHAPES, SHAPES, errors, least_bytes, make_workload
 from tilewright.kda.dispatch import PREFILL
 from tilewright.kda.reference import log_decay
@@ -87,6 +103,13 @@ def _parser() -> argparse.ArgumentParser:
     ):
         suite = suites.add_parser(name, parents=[output], help=about, description=about)
         suite.set_defaults(command=bench_on_gpu, name=name, measure=module.measure)
+    about = "live vLLM or SGLang servers with small random models, with and without the plugin"
+    live = suites.add_parser("server", parents=[output], help=about, description=about)
+    live.add_argument("--host", choices=HOSTS, default="vllm", help="default: vllm")
+    live.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
+    about = "more arguments for the stock server, such as --stock-args='--gdn-prefill-backend triton'"
+    live.add_argument("--stock-args", type=shlex.split, default=[], metavar="ARGS", help=about)
+    live.set_defaults(command=bench_server, name="server")
     return parser
 
 
@@ -157,8 +180,7 @@ def bench_kda(args: argparse.Namespace) -> int:
     if "fla" in chosen_peers:
         _progress("FLA autotunes for some minutes on its first run.")
     report = run(shapes, args.gates, chosen_peers, args.backend, _progress)
-    _publish(report, paths)
-    return int(any(x.status != "ok" for row in report.rows for x in [*row.results.values()][: row.ours]))
+    return _publish(report, paths)
 
 
 def _shape(name: str) -> str:
@@ -184,15 +206,26 @@ def bench_on_gpu(args: argparse.Namespace) -> int:
     if device.type != "cuda":
         raise UsageError(f"bench {args.name} needs a GPU")
     paths = _new_files(args.output, f"{args.name}.json")
-    _publish(collect(args.measure(device), _progress), paths)
-    return 0
+    return _publish(collect(args.measure(device), _progress), paths)
 
 
-def _publish(report: Report, paths: list[Path]) -> None:
+def bench_server(args: argparse.Namespace) -> int:
+    if importlib.util.find_spec(args.host) is None:
+        raise UsageError(f"bench server needs {args.host}, which is not installed")
+    args.measure = lambda device: server.measure(device, args.host, args.models, args.stock_args)
+    try:
+        return bench_on_gpu(args)
+    except ServerError as error:
+        raise UsageError(error) from error
+
+
+def _publish(report: Report, paths: list[Path]) -> int:
+    """Returns the exit status, which is 1 if any of Tilewright's results is not right."""
     print(report.to_markdown())
     for path in paths:
         path.write_text(draw_chart(report) if path.suffix == ".svg" else report.to_json(), encoding="utf-8")
         _progress(f"Wrote {path}.")
+    return int(any(x.status != "ok" for row in report.rows for x in [*row.results.values()][: row.ours]))
 
 
 def _progress(line: str) -> None:

@@ -1,6 +1,6 @@
 """The SGLang plugin without SGLang: its calls of `extend`, rebuilt tensor for tensor.
 
-`hosts/test_sglang.py` holds `sglang_call` to the arguments that the real layers pass.
+`hosts/sglang/test_plugin.py` holds `sglang_call` to the arguments that the real layers pass.
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """The vLLM plugin without vLLM: its layers' calls, rebuilt tensor for tensor.
 
-`hosts/test_vllm.py` holds `vllm_call` to the arguments that the real layers pass.
+`hosts/vllm/test_plugin.py` holds `vllm_call` to the arguments that the real layers pass.
 """
 
 import pytest
