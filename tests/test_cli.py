@@ -178,6 +178,7 @@ def test_a_peer_that_is_wrong_or_fails_is_reported_and_not_timed(monkeypatch, sh
         ("bench gdn", "needs a GPU"),
         ("bench serving", "needs a GPU"),
         ("bench server --host sglang", "bench server needs"),
+        ("bench server --host sglang --models kimi-k3", "cannot load the random model kimi-k3"),
         ("bench layer", "needs a GPU"),
         ("bench passes", "needs a GPU"),
     ],

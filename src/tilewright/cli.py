@@ -106,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     about = "live vLLM or SGLang servers with small random models, with and without the plugin"
     live = suites.add_parser("server", parents=[output], help=about, description=about)
     live.add_argument("--host", choices=HOSTS, default="vllm", help="default: vllm")
-    live.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
+    live.add_argument("--models", nargs="+", choices=MODELS, help="default: all that the host can load")
     about = "more arguments for the stock server, such as --stock-args='--gdn-prefill-backend triton'"
     live.add_argument("--stock-args", type=shlex.split, default=[], metavar="ARGS", help=about)
     live.set_defaults(command=bench_server, name="server")
@@ -210,9 +210,13 @@ def bench_on_gpu(args: argparse.Namespace) -> int:
 
 
 def bench_server(args: argparse.Namespace) -> int:
+    lacks = HOSTS[args.host].lacks
+    models = args.models or [name for name in MODELS if name not in lacks]
+    if refused := [name for name in models if name in lacks]:
+        raise UsageError(f"{args.host} cannot load the random model {refused[0]}")
     if importlib.util.find_spec(args.host) is None:
         raise UsageError(f"bench server needs {args.host}, which is not installed")
-    args.measure = lambda device: server.measure(device, args.host, args.models, args.stock_args)
+    args.measure = lambda device: server.measure(device, args.host, models, args.stock_args)
     try:
         return bench_on_gpu(args)
     except ServerError as error:

@@ -19,21 +19,25 @@ GROWTH_BYTES = 64 << 20
 """What an allocator may still add, on the GPU or in the processes, once it has seen 2,000 requests."""
 
 
-def needs(host):
-    return pytest.param(
-        host, marks=pytest.mark.skipif(not importlib.util.find_spec(host), reason=f"needs {host}")
-    )
+@pytest.fixture(
+    scope="module",
+    params=[f"{x.name} {name}" for x in HOSTS.values() for name in MODELS if name not in x.lacks],
+)
+def pair(request):
+    return request.param.split()
 
 
-@pytest.fixture(scope="module", params=[*map(needs, HOSTS)])
-def host(request):
-    return HOSTS[request.param]
+@pytest.fixture(scope="module")
+def host(pair):
+    if not importlib.util.find_spec(pair[0]):
+        pytest.skip(f"needs {pair[0]}")
+    return HOSTS[pair[0]]
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def model(request, tmp_path_factory):
-    model = MODELS[request.param](torch.device("cuda"))
-    model.folder = tmp_path_factory.mktemp(request.param)
+@pytest.fixture(scope="module")
+def model(host, pair, tmp_path_factory):
+    model = MODELS[pair[1]](torch.device("cuda"))
+    model.folder = tmp_path_factory.mktemp(pair[1])
     model.save(model.folder)
     return model
 

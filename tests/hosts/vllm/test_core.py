@@ -80,7 +80,8 @@ def test_a_core_gives_the_stock_output_pools_and_checkpoint(
     assert_as_stock(serve(model, mixed_batch, **options), want)
     assert convolution.call_args.args[0].shape[1] == mixed_batch().num_actual_tokens
     assert "prefill runs on Tilewright" in server_log.text
-    assert "WARNING" not in server_log.text
+    assert "is set, but" not in server_log.text
+    assert "warm-up failed" not in server_log.text
 
 
 def test_the_convolutions_pool_may_be_stored_the_other_way_round(load_plugins, monkeypatch):

@@ -39,6 +39,8 @@ class Host(NamedTuple):
     command: str
     with_plugin: str = ""
     speculation: str = ""
+    lacks: tuple[str, ...] = ()
+    """The random models that it cannot load."""
 
 
 HOSTS = {
@@ -63,6 +65,7 @@ HOSTS = {
             "--max-mamba-cache-size 256",
             with_plugin="--linear-attn-prefill-backend triton",
             speculation="--speculative-algorithm NGRAM --speculative-num-draft-tokens 4",
+            lacks=("kimi-k3",),  # its Kimi-Linear class has no full-rank gate
         ),
     )
 }
