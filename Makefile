@@ -10,7 +10,7 @@ PYTEST := $(PYTHON) -m pytest -q
 PARALLEL := --numprocesses auto --dist worksteal
 ON_GPU := --require-gpu -rfEs --maxprocesses 16
 
-.PHONY: demo lint test test-gpu test-gpu-kda test-gpu-suite test-gpu-large test-gpu-memcheck test-live
+.PHONY: demo lint test test-archs test-gpu test-gpu-kda test-gpu-suite test-gpu-large test-gpu-memcheck test-live
 .NOTPARALLEL:
 
 demo: $(FOR_USE)
@@ -22,7 +22,10 @@ lint: $(FOR_DEVELOPMENT)
 	$(PYTHON) -m mypy
 
 test: $(FOR_DEVELOPMENT)
-	$(PYTEST) $(PARALLEL) --maxprocesses 8 -m "not large and not live"
+	$(PYTEST) $(PARALLEL) --maxprocesses 8 -m "not large and not live and not more_archs"
+
+test-archs: $(FOR_DEVELOPMENT)
+	$(PYTEST) $(PARALLEL) --maxprocesses 8 -m more_archs
 
 # What a change to a kernel must pass. Each part ends with its counts, and the reason for every skip.
 test-gpu: test-gpu-kda test-gpu-suite test-gpu-large test-gpu-memcheck

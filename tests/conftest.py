@@ -12,6 +12,8 @@ import hypothesis
 import pytest
 import torch
 
+MORE_ARCHS = ("sm_86", "sm_89", "sm_103", "sm_120", "gfx950")
+"""`make test` compiles for one GPU of each kind of product, and leaves these to `make test-archs`."""
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -36,15 +38,22 @@ def pytest_configure(config):
         interpreter.adjust()
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     from tests.support.backends import KERNELS
 
     for item in items:
+        if item.get_closest_marker("compiles") and _arch_of(item) in MORE_ARCHS:
+            item.add_marker(pytest.mark.more_archs)
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if "hopper" not in KERNELS["kda"] and item.get_closest_marker("hopper"):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
     items[:] = [item for item in items if not _has_no_per_head_form(item)]
+
+
+def _arch_of(item):
+    return item.callspec.params.get("arch") if hasattr(item, "callspec") else None
 
 
 def _has_no_per_head_form(item):

@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, test, triton-3.6, triton-3.8, install, hosts]
+        stage: [lint, test, archs, triton-3.6, triton-3.8, install, hosts]
     steps:
       - uses: actions/checkout@v4
         with:

@@ -13,7 +13,7 @@ import torch
 
 from tilewright.bench.report import OURS, Measurement, Row
 from tilewright.bench.server import traffic
-from tilewright.bench.server.models import LINEAR_LAYERS, MODELS, Model
+from tilewright.bench.server.models import LINEAR_LAYERS, MODELS, RandomModel
 from tilewright.bench.server.process import HOSTS, Server, start
 from tilewright.bench.server.trace import busy_us, find_cores
 
@@ -43,7 +43,7 @@ def measure(
             yield from _compare(servers, model, f"{name} in {host}")
 
 
-def _compare(servers: dict[str, Server], model: Model, table: str) -> Iterator[Row]:
+def _compare(servers: dict[str, Server], model: RandomModel, table: str) -> Iterator[Row]:
     def row(case: str, results: dict[str, Measurement]) -> Row:
         return Row(table=table, case={"case": case}, results=results, ours=len(servers) - 1)
 

@@ -25,7 +25,7 @@ class Geometry(NamedTuple):
     dim: int = 128
 
 
-class Model(abc.ABC):
+class RandomModel(abc.ABC):
     """Three layers of linear attention, and one of full attention."""
 
     per_head = False
@@ -68,7 +68,7 @@ def random_weights(shapes: dict[str, tuple[int, ...]], device: torch.device, nor
     return {name: make(name, shape).bfloat16().float() for name, shape in shapes.items()}
 
 
-class Qwen(Model):
+class Qwen(RandomModel):
     """Qwen3.5, whose reference is transformers' class."""
 
     per_head = True
@@ -106,7 +106,7 @@ class Qwen(Model):
         return self.module(ids, use_cache=False).logits[0].log_softmax(-1)
 
 
-class Kimi(Model):
+class Kimi(RandomModel):
     """Kimi-Linear, or with `lower_bound` Kimi K3's layer, which transformers does not have."""
 
     LATENT, SHARED = 512, 64
@@ -212,7 +212,7 @@ def _norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], weight, EPSILON)
 
 
-MODELS: dict[str, Callable[..., Model]] = {
+MODELS: dict[str, Callable[..., RandomModel]] = {
     "kimi-linear": functools.partial(Kimi, size=Geometry()),
     "kimi-k3": functools.partial(Kimi, size=Geometry(), lower_bound=-5.0),
     "qwen3.5": functools.partial(Qwen, size=Geometry()),

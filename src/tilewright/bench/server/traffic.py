@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from tilewright.bench.server.models import VOCABULARY, Model
+from tilewright.bench.server.models import VOCABULARY, RandomModel
 from tilewright.bench.server.process import Answer, Server, ServerError
 
 NEW_TOKENS = 32
@@ -62,7 +62,7 @@ def flood(server: Server, requests: int, seed: int) -> list[Answer]:
     return _side_by_side(server, [(prompt(round(LONG ** rng.random()), x), rng.randint(1, 8)) for x in texts])
 
 
-def mean_error(model: Model, answers: Iterable[Answer]) -> float:
+def mean_error(model: RandomModel, answers: Iterable[Answer]) -> float:
     """The mean distance of the answers' log-probabilities from the reference's, given the same tokens."""
     distances = []
     for answer in answers:
