@@ -80,6 +80,16 @@ def test_a_padding_sequence_touches_no_slot_and_gives_zeros(call, batch, index):
     assert not out[1].any()
 
 
+@pytest.mark.memcheck
+def test_a_batch_may_be_all_padding(call):
+    """So is a server's dummy run."""
+    case = raw_case([18, 3])
+    pool = case["initial_state"].clone()
+    out, _ = call(case | {"initial_state": pool}, state_indices=boundaries(-1, -1))
+    assert torch.equal(pool, case["initial_state"])
+    assert not out.any()
+
+
 @pytest.mark.parametrize("pooled", [True, False])
 @pytest.mark.parametrize("lengths", [[9, 5, 0], [0, 0, 0]], ids=str)
 def test_without_an_initial_state_a_sequence_starts_from_zero(call, lengths, pooled):

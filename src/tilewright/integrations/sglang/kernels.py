@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.kda.api import chunk_kda
@@ -35,18 +36,16 @@ def take_over(
 
 
 def _warm_up(prefill: Callable[..., Any], tensors: tuple[Tensor, ...], arguments: dict[str, Any]) -> None:
-    """Makes a call without snapshots and with them, as padding, which touches no slot.
+    """Makes the call without snapshots and with them, on a pool of its own that holds the first sequence.
 
     The first call comes from SGLang's own warm-up, whose prompt is too short to have a snapshot.
     """
-    pool, padding = arguments["ssm_states"], torch.full_like(arguments["cache_indices"], -1)
+    pool, padding = arguments["ssm_states"][:1].clone(), torch.full_like(arguments["cache_indices"], -1)
+    arguments = arguments | {"ssm_states": pool, "cache_indices": F.pad(padding[1:], (1, 0))}
     snapshots = pool.new_empty(len(padding), *pool.shape[1:], dtype=torch.float32)
     with warming_up():
         for chunks, states in ((None, None), (padding.int(), snapshots)):
-            prefill(
-                *tensors,
-                **arguments | {"cache_indices": padding, "track_chunk_idx": chunks, "track_state": states},
-            )
+            prefill(*tensors, **arguments | {"track_chunk_idx": chunks, "track_state": states})
 
 
 def kda_prefill(
