@@ -75,7 +75,7 @@ def build(model, dtype=torch.float16, dim=DIM, backend="auto", state_dtype="auto
         yield layer
 
 
-def model_config(model, dim, heads=HEADS, **more):
+def model_config(model, dim, heads=HEADS, hidden_act="silu", **more):
     kimi = {"head_dim": dim, "num_heads": heads, "short_conv_kernel_size": 4}
     own = {
         "kimi_linear": {"linear_attn_config": kimi},
@@ -100,7 +100,7 @@ def model_config(model, dim, heads=HEADS, **more):
             "no_kda_lora": True,
         },
     }
-    return SimpleNamespace(hidden_size=HIDDEN, hidden_act="silu", rms_norm_eps=1e-5, **own[model], **more)
+    return SimpleNamespace(hidden_size=HIDDEN, hidden_act=hidden_act, rms_norm_eps=1e-5, **own[model], **more)
 
 
 def ints(*values):

@@ -84,6 +84,13 @@ def test_a_core_gives_the_stock_output_pools_and_checkpoint(
     assert "warm-up failed" not in server_log.text
 
 
+@pytest.mark.parametrize("activation", ["swish", None])
+def test_qwens_convolution_has_the_activation_of_its_config(activation, load_plugins, convolution):
+    load_plugins("force")
+    serve("qwen", mixed_batch, hidden_act=activation)
+    assert convolution.call_args.kwargs["activation"] == activation
+
+
 def test_the_convolutions_pool_may_be_stored_the_other_way_round(load_plugins, monkeypatch):
     out, windows, states = serve_stock("kimi_linear", mixed_batch, state_dtype="auto")
     load_plugins("force")

@@ -44,7 +44,7 @@ def qwen_core(layer: Any, batch: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, c
     """The caller applies the norm, which it may fuse with the quantisation that follows."""
     doubled = {1.0: False, 2.0: True}[layer.beta_scale]
     tensors = mixed_qkv, a[None], b[None], core_attn_out[None]
-    _attend(chunk_gated_delta_rule, layer, batch, *tensors, allow_neg_eigval=doubled)
+    _attend(chunk_gated_delta_rule, layer, batch, *tensors, layer.activation, allow_neg_eigval=doubled)
 
 
 class Indices(NamedTuple):
@@ -74,6 +74,7 @@ def _attend(
     g: Tensor,
     beta: Tensor,
     out: Tensor,
+    activation: str | None = "silu",
     **options: Any,
 ) -> Tensor:
     """Convolves `qkv`, [T, channels], and runs the delta rule. Returns the rows of `out` that it wrote."""
@@ -91,7 +92,7 @@ def _attend(
     }
     earlier = windows[1:, :, : weight.shape[-1] - 1]  # any further columns are for draft tokens
     mixed, _ = causal_conv1d(
-        qkv, weight, layer.conv1d.bias, initial_state=earlier, activation="silu", **sequences
+        qkv, weight, layer.conv1d.bias, initial_state=earlier, activation=activation, **sequences
     )
 
     _, heads, value_dim, key_dim = states.shape
