@@ -150,10 +150,20 @@ def test_empty_sequences_that_pad_an_eager_batch_may_all_name_slot_zero():
     assert_served(case, extend(*tensors, **keywords), keywords)
 
 
-def test_a_drafts_call_goes_to_the_stock_kernel():
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"is_spec_decode": True},
+        {"output_indices": 0},
+        {"inplace_update": False},
+        {"use_qk_l2norm_in_kernel": False},
+    ],
+    ids=str,
+)
+def test_a_drafts_call_or_one_that_scores_items_goes_to_the_stock_kernel(option):
     case = model_case("kimi_linear")
     tensors, keywords = sglang_call("kimi_linear", case, make_pool(case))
-    assert extend(*tensors, **keywords | {"is_spec_decode": True}) == "stock"
+    assert extend(*tensors, **keywords | option) == "stock"
     assert torch.equal(keywords["ssm_states"], make_pool(case))
 
 

@@ -24,8 +24,7 @@ def take_over(
 
     def extend(*tensors: Tensor, **arguments: Any) -> Any:
         nonlocal is_warm
-        # A draft's tokens, which SGLang keeps from other kernels too, or items that are scored side by side.
-        if arguments.get("is_spec_decode") or arguments.get("output_indices") is not None:
+        if _is_for_stock(**arguments):
             return stock_extend(*tensors, **arguments)
         if not torch.compiler.is_compiling() and not is_warm:
             _warm_up(prefill, tensors, arguments | settings)
@@ -33,6 +32,17 @@ def take_over(
         return prefill(*tensors, **arguments, **settings)
 
     return extend
+
+
+def _is_for_stock(
+    is_spec_decode: bool = False,
+    output_indices: Tensor | None = None,
+    inplace_update: bool = True,
+    use_qk_l2norm_in_kernel: bool = True,
+    **others: Any,
+) -> bool:
+    """SGLang keeps a draft's tokens from other kernels too. The other options serve multi-item scoring."""
+    return is_spec_decode or output_indices is not None or not (inplace_update and use_qk_l2norm_in_kernel)
 
 
 def _warm_up(prefill: Callable[..., Any], tensors: tuple[Tensor, ...], arguments: dict[str, Any]) -> None:
