@@ -15,11 +15,14 @@ from tests.support.cases import DEVICE, boundaries
 
 triton = pytest.importorskip("triton")
 
+import triton.language as tl
+
 from tilewright.kda import trial
 from tilewright.kda.dispatch import PER_HEAD_PREFILL, PREFILL, describe
 from tilewright.kda.prefill.hopper import compose, plan, sync_flags, work_table
 from tilewright.kda.prefill.hopper.costs import ANY_LENGTH, Range
 from tilewright.kda.prefill.hopper.launch import COMPOSE, list_launches
+from tilewright.kda.prefill.hopper.work_table import Phase
 from tilewright.kda.problem import KdaInputs, KdaOptions
 from tilewright.runtime.device import Device, default_device
 from tilewright.runtime.kernel import Launch
@@ -68,7 +71,7 @@ def schedule(lengths, heads=HEADS, tokens=None, slots=None, out=None, group=None
     scratch[found.on_chip.sync_flags :] = 255
     spare = torch.empty(x.shape, dtype=x.dtype, device=DEVICE)
     inputs = [vectors.get(name, spare) for name in KdaInputs._fields]
-    launch = Launch(kernel, programs, (*args[:-1], triton.language.constexpr(False)))
+    launch = Launch(kernel, programs, (*args[:-1], tl.constexpr(False)))
     link([launch], default_device())([*inputs, spare if out is None else out, None, None, None, scratch])
     return [read_table(scratch, layout) for layout in (found.on_chip, found.streamed)]
 
@@ -79,11 +82,27 @@ def read_table(scratch, layout):
     chosen, *entries = words[(layout.work_table - layout.sync_flags) // 4 - plan.ENTRY_WORDS :].split(
         plan.ENTRY_WORDS
     )
-    workers = work_table.Workers(*(chosen[:7] * bool(layout.words)).tolist(), *[None] * 4)
+    workers = work_table.Workers(*(chosen[:8] * bool(layout.words)).tolist(), *[None] * 4)
     assert workers.entries <= len(entries)
     entries = [x.tolist() for x in entries[: workers.entries]]
     named = [{name: x[getattr(work_table, name).value] for name in WORDS} for x in entries]
     return Schedule(workers, [named[n :: workers.total] for n in range(workers.total)])
+
+
+@triton.jit
+def write_duties(chosen, out, closes):
+    tables = work_table.Tables(0, 0, 0, 0, chosen + work_table.ENTRY_WORDS, chosen, chosen)
+    workers, drawn = work_table.load_workers(tables, closes != 0), tl.arange(0, 512)
+    duty = work_table.duty_of(workers, drawn, closes)
+    for n in tl.static_range(3):
+        tl.store(out + 3 * drawn + n, duty[n], work_table.has_duty(workers, drawn, closes))
+
+
+def duties(workers, closes):
+    """The worker, phase and half of each CTA that has any, in the order in which they are drawn."""
+    out = torch.full((512, 3), -1, dtype=torch.int32, device=DEVICE)
+    write_duties[(1,)](boundaries(*workers[:8]).int(), out, closes)
+    return [tuple(x) for x in out.tolist() if x[0] >= 0]
 
 
 def chunks_taken(found):
@@ -158,7 +177,28 @@ def test_with_a_gate_for_each_head_every_chunk_is_taken_once_by_ctas_that_fit(le
     starts = [start for span in spans for start in range(*span, CHUNK)]
     assert sorted(chunks_taken(on_chip)) == list(itertools.product(range(HEADS), starts))
     assert not streamed.workers.total
-    assert on_chip.workers.total * (3 - on_chip.workers.halves) * (1 + on_chip.workers.split) <= units
+    for closes in range(1 + on_chip.workers.split):
+        assert len(duties(on_chip.workers, closes)) <= units
+
+
+@pytest.mark.parametrize("group", [None, HEADS])
+@pytest.mark.parametrize("lengths", [[700], [700, 0, 1, 33], [40, 900, 300]], ids=str)
+def test_every_part_of_a_split_sequence_has_the_ctas_that_it_needs(lengths, group):
+    forced = {
+        "split": Range(1, 1),
+        "workers": Range(12, 12),
+        "cutoff": Range(*[ANY_LENGTH * bool(group)] * 2),
+    }
+    found = schedule(lengths, group=group, multiprocessors=48, **forced)[not group]
+    opening, closing = duties(found.workers, 0), duties(found.workers, 1)
+    assert closing == sorted(closing)  # so each waits only for one that runs
+    for half in range(3 - found.workers.halves):
+        for worker, entries in enumerate(found.entries):
+            starts = {0, *(x["FOLLOWING"] for x in entries)} - {len(entries)}
+            flags = [entries[n]["FLAGS"] for n in starts if entries[n]["FLAGS"] & PRESENT]
+            assert (worker, Phase.OPEN, half) in opening
+            assert (worker, Phase.MAP, half) in opening or HANDED_IN | HANDED_ON | PRESENT not in flags
+            assert (worker, Phase.CLOSE, half) in closing or not any(x & HANDED_IN for x in flags)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +227,7 @@ def test_composing_passes_a_state_along_the_workers_of_its_sequence_until_one_ov
         boundaries(*spanned),
         boundaries(*overshot),
     )
-    words[plan.SYNC_WORDS :][:7] = boundaries(9, 1, 9, 1, 1, 1, 0)
+    words[plan.SYNC_WORDS :][:8] = boundaries(9, 1, 9, 1, 1, 1, 0, 9)
     handed = torch.randn(9, 2, 128, 128, device=DEVICE) / 11
     want = handed.double()
     for worker in composed:

@@ -88,6 +88,19 @@ def whole_sequence(sequences: Sequences, n: tl.tensor, BLOCK: tl.constexpr = 1) 
 
 
 @triton.jit
+def chunk_at(sequences: Sequences, chunk_index: tl.tensor, BLOCK: tl.constexpr) -> tuple[Span, tl.tensor]:
+    """The rows that `chunk_index` stands for, and whether their sequence is present.
+
+    A spare index has none: its `end` is at most its `start`.
+    """
+    whole = whole_sequence(sequences, sequence_at(sequences, chunk_index, BLOCK), BLOCK)
+    span = whole.span
+    start = span.start + (chunk_index - span.chunk_index) * BLOCK
+    end = tl.where(chunk_index >= span.chunk_index, tl.minimum(start + BLOCK, span.end), start)
+    return Span(span.batch, start, end, chunk_index), whole.present
+
+
+@triton.jit
 def clear_padding(
     sequences: Sequences,
     out: tl.tensor,

@@ -5,7 +5,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.primitives.varlen import Segment, Sequences, Span, clear_padding, sequence_at, whole_sequence
+from tilewright.primitives.varlen import (
+    Segment,
+    Sequences,
+    Span,
+    chunk_at,
+    clear_padding,
+    sequence_at,
+    whole_sequence,
+)
 
 
 class WorkspacePass(NamedTuple):
@@ -53,12 +61,10 @@ def claim_block(
     `clear_padding`.
     """
     BLOCK: tl.constexpr = row.shape[0]
-    whole = whole_sequence(sequences, sequence_at(sequences, chunk_index, BLOCK), BLOCK)
-    span = whole.span
-    start = span.start + (chunk_index - span.chunk_index) * BLOCK
-    end = tl.where(chunk_index >= span.chunk_index, tl.minimum(start + BLOCK, span.end), start)
+    span, present = chunk_at(sequences, chunk_index, BLOCK)
+    start, end = span.start, span.end
     clear_padding(sequences, out, pitch, chunk_index, row, channel, WIDTH)
-    if not whole.present:
+    if not present:
         first = out + (span.batch * sequences.tokens + start) * pitch
         tl.store(first + row * pitch + channel, 0.0, mask=(start + row < end) & (channel < WIDTH))
-    return Span(span.batch, start, tl.where(whole.present, end, start), chunk_index)
+    return Span(span.batch, start, tl.where(present, end, start), chunk_index)

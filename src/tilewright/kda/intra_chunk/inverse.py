@@ -22,32 +22,30 @@ def invert_chunk(
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """`(I - lower)^-1`, as the same three quadrants that the strictly lower triangle is given in.
 
-    Each is given in parts: one or two float16 tiles, whose sum it is.
+    Each is given in parts: one or two float16 tiles, whose sum it is. The inverted diagonal blocks double in
+    size, so every intermediate is itself a bounded inverse. The powers in a Neumann series are not.
     """
-    first_inverse, second_inverse = invert_tile(first), invert_tile(second)
-    zero = filled(0.0, TILE, TILE)
-    return first_inverse, sandwich(second_inverse, corner, 0, first_inverse, zero), second_inverse
+    upper, lower, zero = invert_pairs(first), invert_pairs(second), filled(0.0, TILE, TILE)
+    # The tiles' chains of products are written side by side, or ptxas runs one after the other.
+    for level in gl.static_range(1, 4):
+        joined_upper, joined_lower = times_corners(upper, first, level), times_corners(lower, second, level)
+        upper, lower = times_inverse(joined_upper, upper, upper), times_inverse(joined_lower, lower, lower)
+    return upper, times_inverse(times_corners(lower, corner, 0), upper, zero), lower
 
 
 @gluon.jit
-def invert_tile(tile: gl.tuple) -> gl.tensor:
-    """`(I - tile)^-1` for a strictly lower triangle, by doubling the inverted diagonal blocks.
-
-    Every intermediate is itself a bounded inverse. The powers in a Neumann series are not.
-    """
+def invert_pairs(tile: gl.tuple) -> gl.tensor:
+    """The inverses of a tile's diagonal blocks of two tokens."""
     lower = read_shared(tile[0], matrix_layout(gl.num_warps())).to(gl.float32)
     if len(tile) == 2:
         lower += read_shared(tile[1], matrix_layout(gl.num_warps())).to(gl.float32)
     _, i, j = indices(lower)
-    inverse = gl.where(i == j, 1.0, gl.where(i // 2 == j // 2, lower, 0.0))
-    for level in gl.static_range(1, 4):
-        inverse = sandwich(inverse, tile, level, inverse, inverse)
-    return inverse
+    return gl.where(i == j, 1.0, gl.where(i // 2 == j // 2, lower, 0.0))
 
 
 @gluon.jit
-def sandwich(a: gl.tensor, parts: gl.tuple, LEVEL: gl.constexpr, c: gl.tensor, acc: gl.tensor) -> gl.tensor:
-    """`a @ b @ c + acc`, in float16. b is the corners that join blocks of `2^LEVEL` tokens, or for 0 all."""
+def times_corners(a: gl.tensor, parts: gl.tuple, LEVEL: gl.constexpr) -> gl.tensor:
+    """`a @ b`, in float16. b is the corners that join blocks of `2^LEVEL` tokens, or for 0 the whole tile."""
     ab = filled(0.0, TILE, TILE)
     for n in gl.static_range(len(parts)):
         b = read_shared(parts[n], operand_layout(1, gl.num_warps()))
@@ -55,7 +53,13 @@ def sandwich(a: gl.tensor, parts: gl.tuple, LEVEL: gl.constexpr, c: gl.tensor, a
             _, i, j = indices(b)
             b = masked(b, (i ^ j) >> LEVEL == 1)
         ab = dot(a.to(gl.float16), b, ab)
-    return dot(ab.to(gl.float16), as_right(c.to(gl.float16)), acc)
+    return ab
+
+
+@gluon.jit
+def times_inverse(a: gl.tensor, inverse: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    """`a @ inverse + acc`, in float16."""
+    return dot(a.to(gl.float16), as_right(inverse.to(gl.float16)), acc)
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ from tilewright.kda.intra_chunk.inputs import KEYS_SHARED, coordinates, fetch, l
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM
 from tilewright.primitives.gluon import barrier
 from tilewright.primitives.strided import Strided
-from tilewright.primitives.varlen import Sequences, sequence_at, whole_sequence
+from tilewright.primitives.varlen import Sequences, chunk_at
 
 
 @gluon.jit
@@ -28,9 +28,8 @@ def kda_copy(
     """
     width = (pass_.end - pass_.first).to(gl.int32)
     index, head = gl.program_id(0) % width, gl.program_id(0) // width
-    span = whole_sequence(sequences, sequence_at(sequences, pass_.first + index, CHUNK), CHUNK).span
-    start = span.start + (pass_.first + index - span.chunk_index) * CHUNK
-    rows = gl.where(start >= span.start, span.end - start, 0).to(gl.int32)
+    span, _ = chunk_at(sequences, pass_.first + index, CHUNK)
+    start, rows = span.start, (span.end - span.start).to(gl.int32)
     tile = gl.allocate_shared_memory(target.dtype.element_ty, [CHUNK, DIM], KEYS_SHARED)
     fetch(tile, locate(source, span.batch, start, head), source, rows)
     async_copy.commit_group()

@@ -13,6 +13,8 @@ from tilewright.runtime.tensors import cdiv
 MAX_WORKERS = 256
 PREPARERS = 3
 """CTAs of streamed preparation on a multiprocessor."""
+HEAD_PREPARERS = 10
+"""The same with a gate for each head, where each is one warp."""
 RING_SLACK, LONGEST_RING = 6, 32
 ANY_LENGTH = 1 << 30
 
@@ -31,8 +33,12 @@ SCAN_MARGIN = 1.3
 """Workers need time in hand, to catch up after a late chunk."""
 START_US, SPLIT_START_US, SPLIT_US = 16.0, 42.0, 0.06
 """The whole chip's time: what no work shortens, and what a chunk adds when sequences are split."""
-HEAD_HALF_STEP_US, HEAD_STEP_US = 0.85, 1.2
-"""The time for `kda_per_head` to take a chunk, with half of the value channels and with all."""
+FUSED_STEP_US = 1.3
+"""The time for `kda_per_head` to prepare and scan a chunk."""
+HEAD_HALF_STEP_US, HEAD_STEP_US = 0.53, 0.95
+"""Its time to scan a prepared chunk, with half of the value channels and with all."""
+HEAD_PREPARE_START_US, KEYS_US, SQUARES_US = 7.0, 0.0055, 0.0016
+"""The whole chip's time to prepare: to start, for each chunk of q and k, and for each value head's."""
 HEAD_SPLIT_US, COMPOSE_US = 26.0, 1.4
 """What splitting adds to its time: the two further launches, and each map that a state passes through."""
 
@@ -65,6 +71,11 @@ class Bounds(NamedTuple):
         return self.cutoff.least < ANY_LENGTH
 
     @property
+    def prepared(self) -> bool:
+        """Whether `work_table.is_prepared` may hold."""
+        return self.halves.least == 1 or self.split.most > 0
+
+    @property
     def split_workers(self) -> int:
         """The workers if sequences are split, each of which is four CTAs, or 0 if none can be."""
         workers = min(max(self.multiprocessors // 4, self.workers.least), self.workers.most)
@@ -82,8 +93,12 @@ def bound_choices(problem: KdaProblem, width: int, multiprocessors: int) -> Boun
     else:
         segments = heads * min(problem.sequences, cdiv(width, longest))
         cutoff = Range(*[ANY_LENGTH * _on_chip_wins(segments, longest, multiprocessors)] * 2)
+    halves_win = True
     if problem.per_head:
-        steps = (heads if problem.packed else heads * problem.batch) * longest / (multiprocessors // 2)
+        sequences = 1 if problem.packed else problem.batch
+        saved_us = longest * (FUSED_STEP_US - HEAD_HALF_STEP_US)
+        halves_win = heads * sequences < multiprocessors and saved_us > HEAD_PREPARE_START_US
+        steps = sequences * longest / (1 + multiprocessors // (2 * heads))
         split_wins = HEAD_SPLIT_US + steps * (HEAD_STEP_US + HEAD_HALF_STEP_US) < longest * HEAD_HALF_STEP_US
     else:
         split_wins = SPLIT_START_US + heads * longest * SPLIT_US < START_US + longest * HALF_STEP_US
@@ -92,7 +107,7 @@ def bound_choices(problem: KdaProblem, width: int, multiprocessors: int) -> Boun
     return Bounds(
         cutoff=cutoff,
         workers=Range(1, MAX_WORKERS),
-        halves=Range(1, 2),
+        halves=Range(2 - halves_win, 2),
         split=Range(0, int(may_split)),
         longest_ring=LONGEST_RING,
         multiprocessors=multiprocessors,

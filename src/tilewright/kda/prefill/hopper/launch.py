@@ -10,11 +10,13 @@ from tilewright.kda.intra_chunk.plan import CHUNK, DIM, REGISTERS, one_anchor_se
 from tilewright.kda.intra_chunk.slices import Form
 from tilewright.kda.prefill.hopper.compose import STATE_ROWS, kda_compose
 from tilewright.kda.prefill.hopper.copies import kda_copy
-from tilewright.kda.prefill.hopper.costs import PREPARERS
+from tilewright.kda.prefill.hopper.costs import HEAD_PREPARERS, PREPARERS
 from tilewright.kda.prefill.hopper.on_chip.kernel import kda_on_chip
 from tilewright.kda.prefill.hopper.operands import WIDTH
 from tilewright.kda.prefill.hopper.per_head.kernel import kda_per_head
+from tilewright.kda.prefill.hopper.per_head.prepare import kda_per_head_prepare
 from tilewright.kda.prefill.hopper.plan import (
+    FACTOR_BYTES,
     STAGE_BYTES,
     WIDE_BYTES,
     KdaHopperPlan,
@@ -38,6 +40,7 @@ COPY = Kernel(kda_copy, num_warps=WARPS.value)
 SCHEDULE = Kernel(kda_schedule, num_warps=8)
 ON_CHIP = Kernel(kda_on_chip, num_warps=4, maxnreg=128, pdl=True)
 PER_HEAD = Kernel(kda_per_head, num_warps=4, maxnreg=128, pdl=True)
+PER_HEAD_PREPARE = Kernel(kda_per_head_prepare, num_warps=1, maxnreg=168, pdl=True)
 PREPARE = Kernel(kda_prepare, num_warps=WARPS.value, maxnreg=REGISTERS, pdl=True)
 SCAN = Kernel(kda_scan, num_warps=4, maxnreg=168, pdl=True)
 COMPOSE = Kernel(kda_compose, num_warps=8, num_stages=3, pdl=True)
@@ -83,21 +86,39 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
             ),
         ]
         if problem.per_head:
-            units, scanned = (
-                bounds.multiprocessors,
-                (*maps[:2], *_token_maps(call), *fed, pass_, on_chip, form),
-            )
-            launches += [
-                PER_HEAD(units, *scanned, 0),
-                _compose(units // 2 * bounds.split.most, handed, on_chip),
-            ]
-            launches += [PER_HEAD(units, *scanned, 1)] * bounds.split.most
+            launches += _per_head(call, plan, form, tokens, pass_, maps[:2])
         else:
             launches.append(
                 ON_CHIP(bounds.multiprocessors * bounds.on_chip, *maps, *fed, pass_, on_chip, form)
             )
             launches += _stream(call, plan, form, tokens, pass_)
     return launches
+
+
+def _per_head(
+    call: KdaCall, plan: KdaHopperPlan, form: Form, tokens: Tokens, pass_: WorkspacePass, raw: list[TensorMap]
+) -> list[Launch]:
+    problem, bounds, tables = call.problem, plan.bounds, _tables(call, plan.on_chip)
+    units, handed = bounds.multiprocessors, call.scratch(torch.float32, plan.states_offset)
+    boxes, rows = (
+        (plan.solve_parts * FACTOR_BYTES // (2 * CHUNK), CHUNK),
+        max(plan.keys_offset // (2 * CHUNK), 1),
+    )
+    maps = (
+        *raw,
+        *(tensor_map(call.scratch(torch.bfloat16), (rows, CHUNK), (CHUNK, 1), (n, CHUNK)) for n in boxes),
+    )
+    states = call.states(call.carry(plan.workspace))
+    scanned = (*maps, *_token_maps(call), tokens, call.outputs.out, states, handed, pass_, tables, form)
+    preparers = min((pass_.end - pass_.first) * problem.heads, HEAD_PREPARERS * units) * bounds.prepared
+    return [
+        PER_HEAD_PREPARE(
+            preparers, *maps, tokens, call.sequences(), pass_, tables, form, int(plan.copies_keys)
+        ),
+        PER_HEAD(units, *scanned, 0),
+        _compose((units // 2 + problem.value_heads) * bounds.split.most, handed, tables),
+        *[PER_HEAD(units, *scanned, 1)] * bounds.split.most,
+    ]
 
 
 def _stream(

@@ -14,6 +14,8 @@ from tilewright.runtime.tensors import SCRATCH_ALIGNMENT, TensorSpec, round_up
 WIDE_BYTES, SQUARE_BYTES, DECAY_BYTES = 2 * CHUNK * DIM, 2 * CHUNK * CHUNK, 4 * DIM
 STAGE_BYTES = 32 << 10
 """The shared memory for the operands of one streamed chunk."""
+FACTOR_BYTES = 4 * 4 * CHUNK
+"""With a gate for each head, the room for a chunk's vectors, for each part of its solve."""
 HALFWAY_BYTES = WIDE_BYTES // 2 + DECAY_BYTES
 STATE_BYTES = 4 * DIM * DIM
 ENTRY_WORDS = 16
@@ -51,7 +53,7 @@ class KdaHopperPlan:
     copies_keys: bool
     """Whether each pass first copies its rows of q and k into scratch, because one of them has no vectors."""
     keys_offset: int
-    """Where those copies start, which is where the streamed operands end."""
+    """Where those copies start, which is where the prepared operands end."""
     workspace: Workspace
     bounds: Bounds
     states_offset: int
@@ -78,9 +80,14 @@ def plan(problem: KdaProblem, device: Device) -> KdaHopperPlan:
     bounds = bound_choices(problem, workspace.width, units)
     sequences = min(problem.sequences, workspace.width)
     keys_offset = workspace.operand_bytes // size * operand_bytes
-    if not bounds.streamed:
-        operands, scratch = workspace.operand_bytes - keys_offset, workspace.scratch_bytes - keys_offset
-        workspace, keys_offset = replace(workspace, operand_bytes=operands, scratch_bytes=scratch), 0
+    if not bounds.streamed:  # the passes stay as wide, which bounds the tables
+        kept = (
+            workspace.operand_bytes // size * head_chunk_bytes(parts) * (problem.per_head and bounds.prepared)
+        )
+        operands, scratch = (
+            x - keys_offset + kept for x in (workspace.operand_bytes, workspace.scratch_bytes)
+        )
+        workspace, keys_offset = replace(workspace, operand_bytes=operands, scratch_bytes=scratch), kept
     states_offset = round_up(workspace.scratch_bytes, SCRATCH_ALIGNMENT)
     steps = workspace.width + (FEWEST_STEPS - 1) * sequences
     on_chip = _lay_out(problem.value_heads, sequences, steps * bounds.on_chip, states_offset + states_bytes)
@@ -113,6 +120,11 @@ def _lay_out(heads: int, sequences: int, capacity: int, start: int) -> TableLayo
 def chunk_bytes(solve_parts: int, halfway: bool) -> int:
     """The size of a chunk's operands in scratch. `streamed/scratch.py` has their layout."""
     return 3 * WIDE_BYTES + DECAY_BYTES + (1 + solve_parts) * SQUARE_BYTES + halfway * HALFWAY_BYTES
+
+
+def head_chunk_bytes(solve_parts: int) -> int:
+    """The same with a gate for each head. `per_head/scratch.py` has the layout."""
+    return solve_parts * FACTOR_BYTES + (1 + solve_parts) * SQUARE_BYTES
 
 
 def row_pitch(v: TensorSpec) -> int | None:

@@ -25,6 +25,11 @@ HALF_CHIP_US, CHIP_US = tl.constexpr(costs.HALF_CHIP_US), tl.constexpr(costs.CHI
 START_US, SCAN_MARGIN = tl.constexpr(costs.START_US), tl.constexpr(costs.SCAN_MARGIN)
 SPLIT_START_US, SPLIT_US = tl.constexpr(costs.SPLIT_START_US), tl.constexpr(costs.SPLIT_US)
 HEAD_HALF_STEP_US, HEAD_STEP_US = tl.constexpr(costs.HEAD_HALF_STEP_US), tl.constexpr(costs.HEAD_STEP_US)
+FUSED_STEP_US, HEAD_PREPARE_START_US = (
+    tl.constexpr(costs.FUSED_STEP_US),
+    tl.constexpr(costs.HEAD_PREPARE_START_US),
+)
+KEYS_US, SQUARES_US = tl.constexpr(costs.KEYS_US), tl.constexpr(costs.SQUARES_US)
 HEAD_SPLIT_US, COMPOSE_US = tl.constexpr(costs.HEAD_SPLIT_US), tl.constexpr(costs.COMPOSE_US)
 FEWEST_STEPS, PREPARERS = tl.constexpr(costs.FEWEST_STEPS), tl.constexpr(costs.PREPARERS)
 RING_SLACK, ANY_LENGTH = tl.constexpr(costs.RING_SLACK), tl.constexpr(costs.ANY_LENGTH)
@@ -87,9 +92,8 @@ def kda_schedule(
     pdl_launch_dependents(PDL)
     tl.debug_barrier()  # the marks pass between threads
     if start < workers.entries:
-        fill_entries(
-            sequences, states, pass_, Line(tables.marks, first, count, width), workers, index, copies_keys
-        )
+        line = Line(tables.marks, first, count, width)
+        fill_entries(sequences, states, pass_, line, workers, index, copies_keys, group is not None)
     clear_unwritten(sequences, pass_, absent, out, heads * DIM)
 
 
@@ -193,32 +197,33 @@ def on_chip_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bounds
 def per_head_workers(
     tables: Tables, width: tl.tensor, load: Load, bounds: Bounds, group: tl.tensor
 ) -> Workers:
-    """The fastest of three: a CTA for each worker, two that each take half of the values, or a split."""
+    """The fastest of three: a CTA for each worker, two that each take half of the values, or a split.
+
+    In the first, a CTA prepares its own chunks. For the others, the whole chip prepares them first.
+    """
     units, longest = tl.cast(bounds.multiprocessors, tl.int32), tl.minimum(load.longest, width)
     steps = tl.maximum(tl.cdiv(load.chunks, units), longest)
     half_steps = tl.maximum(tl.cdiv(load.chunks, units // 2), longest)
-    halves = clamp(tl.where(half_steps * HEAD_HALF_STEP_US < steps * HEAD_STEP_US, 1, 2), bounds.halves)
-    steps = tl.where(halves == 1, half_steps, steps)
+    prepared = load.chunks - (FEWEST_STEPS - 1) * load.segments
+    prepare_us = HEAD_PREPARE_START_US + prepared * (KEYS_US / group + SQUARES_US)
+    fused_us, halves_us = steps * FUSED_STEP_US, prepare_us + half_steps * HEAD_HALF_STEP_US
+    halves = clamp(tl.where(halves_us < fused_us, 1, 2), bounds.halves)
+    steps, whole_us = tl.where(halves == 1, half_steps, steps), tl.where(halves == 1, halves_us, fused_us)
     # If every head is cut alike, those of a group read the same q and k at the same time, from L2.
     in_step = tl.cdiv(width, tl.maximum(width // tl.maximum(steps, 1), 1))
     steps = tl.where((group > 1) & (in_step > steps) & (in_step < 1.1 * steps), in_step, steps)
-    whole_us = steps * tl.where(halves == 1, HEAD_HALF_STEP_US, HEAD_STEP_US)
 
-    workers = 1 + tl.arange(0, SIZE)
-    shares, opening_us = (
-        tl.cdiv(load.chunks, workers),
-        tl.where(4 * workers <= units, HEAD_HALF_STEP_US, HEAD_STEP_US),
-    )
-    us = (
-        HEAD_SPLIT_US
-        + shares * (opening_us + HEAD_HALF_STEP_US)
-        + longest // tl.maximum(shares, 1) * COMPOSE_US
-    )
-    us = tl.where((2 * workers <= units) & (workers >= bounds.workers.least), us, NEVER)
-    split, total = clamp((tl.min(us) < whole_us).to(tl.int32), bounds.split), 1 + tl.argmin(us, 0)
+    # A head in n parts takes at most 2 (n - 1) CTAs to open, and as many to close.
+    heads, parts = tables.heads.to(tl.int32), 2 + tl.arange(0, SIZE)
+    shares, ctas = tl.cdiv(width, parts), 2 * (parts - 1) * heads
+    step_us = tl.where(2 * ctas <= units, HEAD_HALF_STEP_US, HEAD_STEP_US) + HEAD_HALF_STEP_US
+    us = prepare_us + HEAD_SPLIT_US + shares * step_us + longest // tl.maximum(shares, 1) * COMPOSE_US
+    us = tl.where((ctas <= units) & (parts * heads >= bounds.workers.least), us, NEVER)
+    split = clamp((tl.min(us) < whole_us).to(tl.int32), bounds.split) * (2 * heads <= units)
     if split != 0:
-        steps, halves = tl.cdiv(load.chunks, total), tl.where(4 * total <= units, 1, 2)
-    return share_out(tables, load, steps, halves, split, bounds)
+        cuts = 1 + tl.argmin(us, 0)
+        steps, halves = tl.cdiv(width, cuts + 1), tl.where(4 * cuts * heads <= units, 1, 2)
+    return share_out(tables, load, steps, halves, split, bounds, tl.where(split != 0, heads, 1))
 
 
 @triton.jit
@@ -256,10 +261,17 @@ def split_us(load: Load, multiprocessors: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def share_out(
-    tables: Tables, load: Load, steps: tl.tensor, halves: tl.tensor, split: tl.tensor, bounds: Bounds
+    tables: Tables,
+    load: Load,
+    steps: tl.tensor,
+    halves: tl.tensor,
+    split: tl.tensor,
+    bounds: Bounds,
+    pieces: tl.tensor = 1,
 ) -> Workers:
-    """Cuts the line into shares of `steps`, so that no worker is empty."""
-    total = tl.cdiv(load.chunks, tl.maximum(steps, 1))
+    """Cuts the line into equal `pieces`, and each into shares of `steps`, so that no worker is empty."""
+    parts = tl.cdiv(load.chunks // pieces, tl.maximum(steps, 1))
+    total = pieces * parts
     vacated = tl.where(split != 0, 0, total * (3 - halves))
     under_way = (
         PREPARERS * tl.maximum(tl.cast(bounds.multiprocessors, tl.int32) - vacated, 0) // tl.maximum(total, 1)
@@ -273,6 +285,7 @@ def share_out(
         halves,
         split,
         vacated,
+        tl.maximum(parts, 1),
         tables.heads,
         tables.tokens,
         tables.work_table,

@@ -5,6 +5,8 @@ for each *worker*. A *segment* is the part of a worker's share that belongs to o
 worker takes its segments from last to first, at one chunk a *step*. So where a cut divides a sequence, one
 worker scans the start first and hands over the state, and the next worker scans the rest last.
 
+The line may be cut between the heads first. No share then crosses those cuts, and all heads are cut alike.
+
 On the chip, each sequence ends with empty steps, which stand for the time that its state takes.
 
 `kda_schedule` writes all this into a table, where the other kernels find any step's work with one load.
@@ -47,7 +49,7 @@ HALFWAY, SEQUENCE, SLOT, LENGTH, DONE, FOLLOWING, FLAGS = (tl.constexpr(n) for n
 and `Segment`."""
 HANDED_IN, HANDED_ON, PRESENT = (tl.constexpr(1 << n) for n in range(3))
 """The bits of `FLAGS`."""
-CHOSEN = tl.constexpr(7)
+CHOSEN = tl.constexpr(8)
 """The fields of `Workers` that the device chooses. They are stored just before the table's first entry."""
 
 
@@ -87,6 +89,8 @@ class Workers(NamedTuple):
     split: tl.tensor
     vacated: tl.tensor
     """The multiprocessors that preparation leaves to the scan. A split scan follows preparation instead."""
+    parts: tl.tensor
+    """The workers that share a head if the line is cut between the heads, and otherwise all."""
     heads: tl.tensor
     tokens: tl.tensor
     work_table: tl.tensor
@@ -136,7 +140,8 @@ def load_workers(tables: Tables, in_halves: tl.tensor = False) -> Workers:
     """`in_halves` gives each CTA half of the value channels, whatever the table says."""
     words = tables.work_table - ENTRY_WORDS
     total, steps, entries, ring = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
-    halves, split, vacated = tl.load(words + 4), tl.load(words + 5), tl.load(words + 6)
+    halves, split = tl.load(words + 4), tl.load(words + 5)
+    vacated, parts = tl.load(words + 6), tl.load(words + 7)
     return Workers(
         total,
         steps,
@@ -145,6 +150,7 @@ def load_workers(tables: Tables, in_halves: tl.tensor = False) -> Workers:
         tl.where(in_halves, 1, halves),
         split,
         vacated,
+        parts,
         tables.heads,
         tables.tokens,
         tables.work_table,
@@ -153,16 +159,36 @@ def load_workers(tables: Tables, in_halves: tl.tensor = False) -> Workers:
 
 
 @triton.jit
+def is_prepared(workers: Workers) -> tl.tensor:
+    """Whether, with a gate for each head, a kernel of its own prepares the chunks before they are scanned."""
+    return (workers.halves == 1) | (workers.split != 0)
+
+
+@triton.jit
 def has_duty(workers: Workers, drawn: tl.tensor, closes: tl.tensor) -> tl.tensor:
     """Whether there is work for the scanning CTA that drew this number, in a first or a closing launch."""
-    return drawn // (3 - workers.halves) < workers.total * (workers.split + 1 - closes)
+    first, each = count_duties(workers, closes)
+    return drawn // (3 - workers.halves) < first + each * (workers.total // workers.parts)
 
 
 @triton.jit
 def duty_of(workers: Workers, drawn: tl.tensor, closes: tl.tensor) -> Duty:
+    first, each = count_duties(workers, closes)
     half, drawn = drawn % (3 - workers.halves), drawn // (3 - workers.halves)
-    opening = tl.where(workers.split == 0, WHOLE, tl.where(drawn < workers.total, OPEN, MAP))
-    return Duty(drawn % workers.total, tl.where(closes != 0, CLOSE, opening), half)
+    later, each = drawn - first, tl.maximum(each, 1)
+    worker = tl.where(later < 0, drawn, later // each * workers.parts + later % each + 1)
+    opening = tl.where(workers.split == 0, WHOLE, tl.where(later < 0, OPEN, MAP))
+    return Duty(worker, tl.where(closes != 0, CLOSE, opening), half)
+
+
+@triton.jit
+def count_duties(workers: Workers, closes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The workers that start a launch, and how many of every `parts` follow them, with a map or to close.
+
+    The first of the parts needs neither, and the last needs no map.
+    """
+    each = tl.maximum(workers.parts - tl.where(closes != 0, 1, 2), 0)
+    return tl.where(closes != 0, 0, workers.total), workers.split * each
 
 
 @triton.jit
@@ -174,12 +200,15 @@ def fill_entries(
     workers: Workers,
     index: tl.tensor,
     copies_keys: tl.tensor,
+    PER_HEAD: tl.constexpr,
 ) -> None:
     worker, step, pitch = index % workers.total, index // workers.total, workers.steps
-    steps = tl.minimum(pitch, workers.heads.to(tl.int32) * line.width - worker * pitch)  # the last has fewer
+    shared = workers.heads.to(tl.int32) * line.width // (workers.total // workers.parts)
+    before = worker % workers.parts * pitch
+    begin, steps = worker // workers.parts * shared + before, tl.minimum(pitch, shared - before)
     exists, left = step < steps, tl.maximum(steps - 1 - step, 0)
     # Counting back from the share's end finds the segment. Its own chunks are then taken forwards.
-    head, mirrored = (worker * pitch + left) // line.width, (worker * pitch + left) % line.width
+    head, mirrored = (begin + left) // line.width, (begin + left) % line.width
     n = sequence_in(line, mirrored)
     mark = tl.load(line.marks + n)
     end = tl.minimum(tl.load(line.marks + n + 1), mirrored + step + 1)
@@ -194,6 +223,8 @@ def fill_entries(
     following, start = tl.where(exists, step + end - position, pitch), segment.span.start + skipped
     key_start = tl.where(copies_keys != 0, segment.span.chunk_index * CHUNK + skipped, start)
     own, ring = index_of(workers, worker, step), index_of(workers, worker, step % workers.ring)
+    if PER_HEAD:  # its preparation does not follow the table
+        own = (segment.span.chunk_index + skipped // CHUNK) * workers.heads + head
     halfway = is_recorded(states, segment, done + CHUNK // 2)
     store_words(workers, index, HEAD, (head, segment.span.batch, start, key_start))
     store_words(workers, index, ROWS, (rows, worker, step, own))
@@ -229,10 +260,19 @@ def index_of(workers: Workers, worker: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def entry_of(workers: Workers, duty: Duty, step: tl.tensor) -> tl.tensor:
+    return workers.work_table + (step * workers.total + duty.worker) * ENTRY_WORDS
+
+
+@triton.jit
+def own_place(workers: Workers, duty: Duty, step: tl.tensor) -> tl.tensor:
+    return tl.load(entry_of(workers, duty, step) + OWN_PLACE)
+
+
+@triton.jit
 def segment_from(workers: Workers, duty: Duty, step: tl.tensor) -> WorkerSegment:
     """The segment that starts at `step`."""
-    entry = workers.work_table + (step * workers.total + duty.worker) * ENTRY_WORDS
-    phase = duty.phase
+    entry, phase = entry_of(workers, duty, step), duty.phase
     batch, start, rows = tl.load(entry + BATCH), tl.load(entry + START), tl.load(entry + ROWS)
     flags, span = tl.load(entry + FLAGS), Span(batch, start, start + rows, step)
     handed_in, handed_on, present = flags & HANDED_IN != 0, flags & HANDED_ON != 0, flags & PRESENT != 0

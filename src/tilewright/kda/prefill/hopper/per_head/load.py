@@ -19,11 +19,11 @@ from tilewright.kda.common.gates import (
 from tilewright.kda.common.states import States
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM
 from tilewright.kda.prefill.hopper.on_chip.feed import InputMaps
-from tilewright.kda.prefill.hopper.per_head.stages import HeadStage, stage_at
+from tilewright.kda.prefill.hopper.per_head.stages import HeadStages, stage_at
 from tilewright.kda.prefill.hopper.pipeline import ScanPipeline
 from tilewright.kda.prefill.hopper.segments import prefetch_state
 from tilewright.kda.prefill.hopper.transfers import first_value_row, load_values
-from tilewright.kda.prefill.hopper.work_table import Duty, Workers, WorkerSegment, segment_from
+from tilewright.kda.prefill.hopper.work_table import Duty, Workers, WorkerSegment, is_prepared, segment_from
 from tilewright.primitives.gluon import barrier, late_zero, reinterpret, tma_load
 from tilewright.primitives.pipeline import PipelineState, state_at, wait
 from tilewright.primitives.strided import element, rows_on
@@ -43,8 +43,23 @@ def load_segments(
         if segment.chunks > 0:
             if segment.extent.done == 0:
                 prefetch_state(states, segment.extent.slot, segment.head, 1)
-            load_segment(pipeline, maps, tokens, workers, duty, segment, count)
+            if is_prepared(workers):
+                load_only_raw(pipeline, maps, tokens, segment, count)
+            else:
+                load_segment(pipeline, maps, tokens, workers, duty, segment, count)
         step, count = segment.following, count + segment.chunks
+
+
+@gluon.jit
+def load_only_raw(
+    pipeline: ScanPipeline, maps: InputMaps, tokens: Tokens, segment: WorkerSegment, first: gl.tensor
+) -> None:
+    """Prepared chunks need no gates. Their steps are too short for this warp to load v as well."""
+    stages, key_head = pipeline.operands, segment.head // tokens.group.to(gl.int32)
+    for count in range(first, first + segment.chunks):
+        place, row = state_at(pipeline.scanned, count), segment.key_start + (count - first) * CHUNK
+        wait(pipeline.scanned, PipelineState(place.stage, 1 - place.phase))
+        load_raw(maps.q, maps.k, segment.extent.span.batch, key_head, row, stages, count)
 
 
 @gluon.jit
@@ -80,8 +95,7 @@ def load_segment(
             stage.log_decay.store(log_decays[0])
             stage.beta.store(shares[0])
             barrier()
-            mbarrier.expect(stage.loaded, 2 * 2 * CHUNK * DIM)
-            load_raw(maps, span.batch, key_head, segment.key_start + done, stage)
+            load_raw(maps.q, maps.k, span.batch, key_head, segment.key_start + done, pipeline.operands, count)
             wait(pipeline.empty, lap_before)
             load_values(pipeline, count, maps.v, full, workers, duty, segment, row + done, 0)
             log_decays, shares, count = rotated(log_decays), rotated(shares), count + 1
@@ -101,14 +115,24 @@ def rotated(batch: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def load_raw(maps: InputMaps, batch: gl.tensor, head: gl.tensor, row: gl.tensor, stage: HeadStage) -> None:
+def load_raw(
+    q_map: gl.tensor,
+    k_map: gl.tensor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    row: gl.tensor,
+    stages: HeadStages,
+    count: gl.tensor,
+) -> None:
     """The maps' axes are batch, head, token and channel. A box is as wide as the swizzle."""
-    WIDTH: gl.constexpr = maps.k.block_shape[-1]
-    LAYOUT: gl.constexpr = maps.k.layout
-    boxes = reinterpret(stage.raw, maps.k.dtype, [2 * DIM // WIDTH, 1, 1, CHUNK, WIDTH], LAYOUT)
+    WIDTH: gl.constexpr = k_map.block_shape[-1]
+    LAYOUT: gl.constexpr = k_map.layout
+    raw, loaded = stage_at(stages, count).raw, stages.loaded.index(state_at(stages.loaded, count).stage)
+    boxes = reinterpret(raw, k_map.dtype, [2 * DIM // WIDTH, 1, 1, CHUNK, WIDTH], LAYOUT)
+    mbarrier.expect(loaded, 2 * 2 * CHUNK * DIM)
     for n in gl.static_range(DIM // WIDTH):
-        tma_load(maps.k, [batch, head, row, n * WIDTH], stage.loaded, boxes.index(2 * n))
-        tma_load(maps.q, [batch, head, row, n * WIDTH], stage.loaded, boxes.index(2 * n + 1))
+        tma_load(k_map, [batch, head, row, n * WIDTH], loaded, boxes.index(2 * n))
+        tma_load(q_map, [batch, head, row, n * WIDTH], loaded, boxes.index(2 * n + 1))
 
 
 @gluon.jit

@@ -1,5 +1,7 @@
 """One chunk of the scan, for 64 rows of the transposed state. The package's docstring has the equations."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -23,18 +25,24 @@ from tilewright.primitives.warp_matrices import TILE, renamed
 BY_WARPS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 
 
+class Source(NamedTuple):
+    form: Form
+    overshot: gl.tensor
+    """Points at the worker's flag `OVERSHOT`."""
+
+
 @gluon.jit
 def scan_on_raw_keys(
     state: gl.tensor,
     pipeline: ScanPipeline,
-    form: Form,
+    source: Source,
     first: gl.tensor,
     end: gl.tensor,
     half: gl.tensor,
     alone: gl.tensor,
 ) -> gl.tensor:
     """Chunks that overshoot have a loop of their own, since a branch would slow the others' wgmmas."""
-    if form.SOLVE_PARTS == 1:
+    if source.form.SOLVE_PARTS == 1:
         for count in range(first, end):
             wait(pipeline.full, state_at(pipeline.full, count))
             state = take_step(state, pipeline, count, half, False)
@@ -47,6 +55,8 @@ def scan_on_raw_keys(
                     precise = await_overshoot(pipeline, gl.minimum(first + 1, end - 1))
                     state = take_step(state, pipeline, first, half, PRECISE)
                     release(pipeline, first, alone)
+                    if PRECISE:
+                        gl.store(source.overshot, 1)
                     first += 1
     return state
 
@@ -54,9 +64,8 @@ def scan_on_raw_keys(
 @gluon.jit
 def await_overshoot(pipeline: ScanPipeline, count: gl.tensor) -> gl.tensor:
     """Waits for the `count`-th chunk, and returns 1 if it overshoots and else 0."""
-    place = state_at(pipeline.full, count)
-    wait(pipeline.full, place)
-    return from_lane(overshoots(pipeline.operands.erased.index(place.stage)).to(gl.int32), 0)
+    wait(pipeline.full, state_at(pipeline.full, count))
+    return from_lane(overshoots(stage_at(pipeline.operands, count).erased).to(gl.int32), 0)
 
 
 @gluon.jit
@@ -97,7 +106,7 @@ def take_step(
 def step_halfway_on_raw_keys(
     state: gl.tensor,
     pipeline: ScanPipeline,
-    form: Form,
+    source: Source,
     count: gl.tensor,
     tile: gl.shared_memory_descriptor,
     own: gl.tensor,
@@ -110,7 +119,7 @@ def step_halfway_on_raw_keys(
     )
     y = tile.permute([1, 0]).load(BY_WARPS).to(gl.float32) + recalled * as_row(chunk.recall, BY_WARPS)
     u = product(y, solve.permute([1, 0]), gl.zeros([WIDTH, TILE], gl.float32, BY_WARPS))
-    if form.SOLVE_PARTS == 2:
+    if source.form.SOLVE_PARTS == 2:
         if overshoots(chunk.erased):
             u = product(y, chunk.solve_rest.slice(0, TILE).permute([1, 0]), u)
             u = product(rounding_error(y, gl.bfloat16), solve.permute([1, 0]), u)
