@@ -220,7 +220,8 @@ def test_padding_has_no_steps_and_its_output_is_cleared():
     assert out[0].mean((1, 2)).tolist() == [1] * 10 + [0] * 35 + [1] * 20 + [0] * 35
 
 
-def test_composing_passes_a_state_along_the_workers_of_its_sequence_until_one_overshoots():
+@pytest.mark.parametrize("chains_at_once", [1, 3])
+def test_composing_passes_a_state_along_the_workers_of_its_sequence_until_one_overshoots(chains_at_once):
     spanned, overshot, composed = [0, 1, 1, 0, 0, 1, 1, 1, 0], [1, 0, 0, 0, 0, 0, 1, 0, 0], [1, 2, 5]
     words = torch.zeros(plan.SYNC_WORDS + plan.ENTRY_WORDS, dtype=torch.int32, device=DEVICE)
     words[sync_flags.SPANNED.value :][:9], words[sync_flags.OVERSHOT.value :][:9] = (
@@ -236,6 +237,7 @@ def test_composing_passes_a_state_along_the_workers_of_its_sequence_until_one_ov
     tables = work_table.Tables(
         heads=1, tokens=1, capacity=1, words=1, work_table=table, sync_flags=flags, marks=flags
     )
-    launch = COMPOSE(9 * 128 // compose.STATE_ROWS.value, Buffer(0, torch.float32), tables, PDL=False)
-    link([launch], default_device())([handed, torch.cat([words, words]).view(torch.uint8)])
+    launch = COMPOSE(chains_at_once * compose.PARTS.value, Buffer(0, torch.float32), tables, PDL=False)
+    link([launch], default_device())([handed, (words := torch.cat([words, words])).view(torch.uint8)])
+    assert words[sync_flags.STATE_READY.value :][:18:2].tolist() == [1, 1, 1, 1, 1, 1, 0, 0, 1]
     torch.testing.assert_close(handed, want.float(), atol=1e-5, rtol=0)

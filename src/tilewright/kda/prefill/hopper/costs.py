@@ -13,7 +13,7 @@ from tilewright.runtime.tensors import cdiv
 MAX_WORKERS = 256
 PREPARERS = 3
 """CTAs of streamed preparation on a multiprocessor."""
-HEAD_PREPARERS = 10
+HEAD_PREPARERS = 8
 """The same with a gate for each head, where each is one warp."""
 RING_SLACK, LONGEST_RING = 6, 32
 ANY_LENGTH = 1 << 30
@@ -33,13 +33,13 @@ SCAN_MARGIN = 1.3
 """Workers need time in hand, to catch up after a late chunk."""
 START_US, SPLIT_START_US, SPLIT_US = 16.0, 42.0, 0.06
 """The whole chip's time: what no work shortens, and what a chunk adds when sequences are split."""
-FUSED_STEP_US = 1.3
+FUSED_STEP_US = 1.2
 """The time for `kda_per_head` to prepare and scan a chunk."""
-HEAD_HALF_STEP_US, HEAD_STEP_US = 0.53, 0.95
+HEAD_HALF_STEP_US, HEAD_STEP_US = 0.55, 0.95
 """Its time to scan a prepared chunk, with half of the value channels and with all."""
-HEAD_PREPARE_START_US, KEYS_US, SQUARES_US = 7.0, 0.0055, 0.0016
+HEAD_PREPARE_START_US, KEYS_US, SQUARES_US = 6.0, 0.0055, 0.0016
 """The whole chip's time to prepare: to start, for each chunk of q and k, and for each value head's."""
-HEAD_SPLIT_US, COMPOSE_US = 26.0, 1.4
+HEAD_SPLIT_US, COMPOSE_US = 15.0, 1.4
 """What splitting adds to its time: the two further launches, and each map that a state passes through."""
 
 

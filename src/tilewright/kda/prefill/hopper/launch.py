@@ -8,7 +8,7 @@ from tilewright.kda.common.arguments import KdaCall, Tokens, schedule
 from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.intra_chunk.plan import CHUNK, DIM, REGISTERS, one_anchor_serves
 from tilewright.kda.intra_chunk.slices import Form
-from tilewright.kda.prefill.hopper.compose import STATE_ROWS, kda_compose
+from tilewright.kda.prefill.hopper.compose import PARTS, kda_compose
 from tilewright.kda.prefill.hopper.copies import kda_copy
 from tilewright.kda.prefill.hopper.costs import HEAD_PREPARERS, PREPARERS
 from tilewright.kda.prefill.hopper.on_chip.kernel import kda_on_chip
@@ -40,7 +40,7 @@ COPY = Kernel(kda_copy, num_warps=WARPS.value)
 SCHEDULE = Kernel(kda_schedule, num_warps=8)
 ON_CHIP = Kernel(kda_on_chip, num_warps=4, maxnreg=128, pdl=True)
 PER_HEAD = Kernel(kda_per_head, num_warps=4, maxnreg=128, pdl=True)
-PER_HEAD_PREPARE = Kernel(kda_per_head_prepare, num_warps=1, maxnreg=168, pdl=True)
+PER_HEAD_PREPARE = Kernel(kda_per_head_prepare, num_warps=1, pdl=True)
 PREPARE = Kernel(kda_prepare, num_warps=WARPS.value, maxnreg=REGISTERS, pdl=True)
 SCAN = Kernel(kda_scan, num_warps=4, maxnreg=168, pdl=True)
 COMPOSE = Kernel(kda_compose, num_warps=8, num_stages=3, pdl=True)
@@ -116,7 +116,7 @@ def _per_head(
             preparers, *maps, tokens, call.sequences(), pass_, tables, form, int(plan.copies_keys)
         ),
         PER_HEAD(units, *scanned, 0),
-        _compose((units // 2 + problem.value_heads) * bounds.split.most, handed, tables),
+        _compose(units * bounds.split.most, handed, tables),
         *[PER_HEAD(units, *scanned, 1)] * bounds.split.most,
     ]
 
@@ -142,13 +142,15 @@ def _stream(
     return [
         PREPARE(PREPARERS * units, scratch, tokens, tables),
         SCAN(max(units, 4 * parts), *scanned, 0),
-        _compose(parts, handed, tables),
+        _compose(4 * parts, handed, tables),
         *([SCAN(2 * parts, *scanned, 1)] if parts else []),
     ]
 
 
-def _compose(workers: int, handed: Buffer, tables: Tables) -> Launch:
-    return COMPOSE(workers * (DIM // STATE_ROWS.value), handed, tables, PDL=True)
+def _compose(multiprocessors: int, handed: Buffer, tables: Tables) -> Launch:
+    """A program fills a multiprocessor's shared memory, so any more would run in waves."""
+    chains = multiprocessors and max(multiprocessors // PARTS.value, 1)
+    return COMPOSE(chains * PARTS.value, handed, tables, PDL=True)
 
 
 def _plan_copies(call: KdaCall, plan: KdaHopperPlan) -> tuple[Tokens, Strided, list[InputCopy]]:

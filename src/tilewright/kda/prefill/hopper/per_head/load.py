@@ -8,17 +8,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tilewright.kda.common.arguments import Tokens
-from tilewright.kda.common.gates import (
-    LIFT,
-    activate_betas,
-    activate_gates,
-    load_bias,
-    load_log_rate,
-    rate_of,
-)
+from tilewright.kda.common.gates import load_bias, load_log_rate, rate_of
 from tilewright.kda.common.states import States
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM
 from tilewright.kda.prefill.hopper.on_chip.feed import InputMaps
+from tilewright.kda.prefill.hopper.per_head.gates import AT_ONCE, activate_batch, batch_indices, store_first
 from tilewright.kda.prefill.hopper.per_head.stages import HeadStages, stage_at
 from tilewright.kda.prefill.hopper.pipeline import ScanPipeline
 from tilewright.kda.prefill.hopper.segments import prefetch_state
@@ -27,10 +21,6 @@ from tilewright.kda.prefill.hopper.work_table import Duty, Workers, WorkerSegmen
 from tilewright.primitives.gluon import barrier, late_zero, reinterpret, tma_load
 from tilewright.primitives.pipeline import PipelineState, state_at, wait
 from tilewright.primitives.strided import element, rows_on
-
-AT_ONCE = gl.constexpr(4)
-"""The chunks whose gates are activated together. One chunk's would be a chain of 400 cycles of latency."""
-BY_CHUNK = gl.constexpr(gl.BlockedLayout([AT_ONCE.value, 1], [1, 32], [1, 1], [0, 1]))
 
 
 @gluon.jit
@@ -74,8 +64,8 @@ def load_segment(
 ) -> None:
     TOKENS: gl.constexpr = AT_ONCE * CHUNK
     span, head = segment.extent.span, segment.head
-    chunk = gl.arange(0, AT_ONCE, gl.SliceLayout(1, BY_CHUNK))[:, None]
-    token = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, BY_CHUNK))[None, :]
+    chunk, lane = batch_indices()
+    token = chunk * CHUNK + lane
     gates = element(tokens.gates.g, span.batch, span.start + token, head, 0)
     betas = element(tokens.betas.beta, span.batch, span.start + token, head, 0)
     g, beta = gl.load(gates, token < segment.rows, 0.0), gl.load(betas, token < segment.rows, 0.0)
@@ -83,35 +73,19 @@ def load_segment(
     key_head, row = head // tokens.group.to(gl.int32), first_value_row(duty, segment)
     for start in range(0, segment.rows, TOKENS):
         rows = segment.rows - start
-        lifted = activate_gates(tokens.gates, g, rate, bias, token < rows, gl.float32)
-        log_decays = by_chunk(gl.associative_scan(lifted * (1 / LIFT), 1, plus))
-        shares = by_chunk(activate_betas(tokens.betas, beta, token < rows))
+        batch = activate_batch(tokens, g, beta, rate, bias, token < rows)
         gates, betas = rows_on(gates, tokens.gates.g, TOKENS), rows_on(betas, tokens.betas.beta, TOKENS)
         g, beta = gl.load(gates, token < rows - TOKENS, 0.0), gl.load(betas, token < rows - TOKENS, 0.0)
         for done in range(start, gl.minimum(start + TOKENS, segment.rows), CHUNK):
             stage, place = stage_at(pipeline.operands, count), state_at(pipeline.full, count)
             lap_before, full = PipelineState(place.stage, 1 - place.phase), pipeline.full.index(place.stage)
             wait(pipeline.scanned, lap_before)
-            stage.log_decay.store(log_decays[0])
-            stage.beta.store(shares[0])
+            batch = store_first(batch, stage)
             barrier()
             load_raw(maps.q, maps.k, span.batch, key_head, segment.key_start + done, pipeline.operands, count)
             wait(pipeline.empty, lap_before)
             load_values(pipeline, count, maps.v, full, workers, duty, segment, row + done, 0)
-            log_decays, shares, count = rotated(log_decays), rotated(shares), count + 1
-
-
-@gluon.jit
-def by_chunk(batch: gl.tensor) -> gl.tuple:
-    even, odd = batch.permute(1, 0).reshape(CHUNK, 2, 2).split()
-    first, third = even.split()
-    second, fourth = odd.split()
-    return first, second, third, fourth
-
-
-@gluon.jit
-def rotated(batch: gl.tuple) -> gl.tuple:
-    return batch[1], batch[2], batch[3], batch[0]
+            count += 1
 
 
 @gluon.jit
@@ -133,8 +107,3 @@ def load_raw(
     for n in gl.static_range(DIM // WIDTH):
         tma_load(k_map, [batch, head, row, n * WIDTH], loaded, boxes.index(2 * n))
         tma_load(q_map, [batch, head, row, n * WIDTH], loaded, boxes.index(2 * n + 1))
-
-
-@gluon.jit
-def plus(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b

@@ -3,16 +3,19 @@
 On the scan's own multiprocessor, preparation would make each step two thirds longer.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from tilewright.kda.common.arguments import Tokens
-from tilewright.kda.common.gates import LIFT, load_beta, load_head_gates
+from tilewright.kda.common.gates import load_bias, load_log_rate, rate_of
 from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM, Form
 from tilewright.kda.prefill.hopper.operands import WIDTH
-from tilewright.kda.prefill.hopper.per_head.load import load_raw, plus
+from tilewright.kda.prefill.hopper.per_head.gates import AT_ONCE, activate_batch, batch_indices, store_first
+from tilewright.kda.prefill.hopper.per_head.load import load_raw
 from tilewright.kda.prefill.hopper.per_head.scratch import OperandMaps, store_operands
 from tilewright.kda.prefill.hopper.per_head.squares import (
     decays_between,
@@ -22,8 +25,8 @@ from tilewright.kda.prefill.hopper.per_head.squares import (
     store_squares,
 )
 from tilewright.kda.prefill.hopper.per_head.stages import (
-    LANES,
     RAW,
+    HeadStage,
     HeadStages,
     allocate_head_stages,
     stage_at,
@@ -32,8 +35,21 @@ from tilewright.kda.prefill.hopper.work_table import Tables, is_prepared, load_w
 from tilewright.primitives.gluon import barrier, reinterpret
 from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
 from tilewright.primitives.pipeline import state_at, wait
-from tilewright.primitives.varlen import Sequences, Span, chunk_at
+from tilewright.primitives.strided import element
+from tilewright.primitives.varlen import Sequences, chunk_at
 from tilewright.primitives.warp_matrices import filled, gram, matrix_layout, read_shared
+
+
+class Work(NamedTuple):
+    """One chunk of one head of q and k."""
+
+    index: gl.tensor
+    chunk_index: gl.tensor
+    """It counts from the first of the pass."""
+    key_head: gl.tensor
+    batch: gl.tensor
+    start: gl.tensor
+    rows: gl.tensor
 
 
 @gluon.jit
@@ -51,64 +67,86 @@ def kda_per_head_prepare(
 ) -> None:
     """Stores the operands of every chunk and value head, on a persistent grid of CTAs of one warp.
 
-    A CTA takes the products of a chunk of q and k once, and then solves each value head that shares them.
+    A CTA takes the products of a chunk of q and k once, and then solves each value head that shares them,
+    while TMA brings its next chunk.
     """
     stages, maps = allocate_head_stages(factors_map, 1, 1), OperandMaps(factors_map, squares_map)
     pdl_wait(True)
     pdl_launch_dependents(True)
     if not is_prepared(load_workers(tables)):
         return
-    key_heads, count = tokens.heads.to(gl.int32) // tokens.group.to(gl.int32), gl.to_tensor(0)
-    for item in range(
-        gl.program_id(0), (pass_.end - pass_.first).to(gl.int32) * key_heads, gl.num_programs(0)
-    ):
-        index, key_head = item // key_heads, item % key_heads
-        span, present = chunk_at(sequences, pass_.first + index, CHUNK)
-        if present & (span.start < span.end):
-            row = gl.where(copies_keys != 0, index * CHUNK, span.start.to(gl.int32))
-            load_raw(q_map, k_map, span.batch.to(gl.int32), key_head, row, stages, count)
-            prepare_group(stages, count, maps, tokens, form, span, index, key_head)
-            count += 1
+    work = find_work(tokens, sequences, pass_, gl.program_id(0))
+    stage, count = stage_at(stages, gl.to_tensor(0)), gl.to_tensor(0)
+    fetch(q_map, k_map, stages, work, copies_keys)
+    while work.rows > 0:
+        gates = load_gates(tokens, work, work.key_head * tokens.group.to(gl.int32))
+        following = find_work(tokens, sequences, pass_, work.index + gl.num_programs(0))
+        wait(stages.loaded, state_at(stages.loaded, count))
+        raw = reinterpret(stage.raw, tokens.k.data.dtype.element_ty, [2 * CHUNK, DIM], RAW)
+        qq, qk, kk = take_products(raw, work.rows)
+        fetch(q_map, k_map, stages, following, copies_keys)
+        solve_group(stage, maps, tokens, form, work, gates, (qk, kk), (diagonal_of(qq), diagonal_of(kk)))
+        work, count = following, count + 1
     tma.store_wait(0)
 
 
 @gluon.jit
-def prepare_group(
-    stages: HeadStages,
-    count: gl.tensor,
-    maps: OperandMaps,
-    tokens: Tokens,
-    form: Form,
-    span: Span,
-    index: gl.tensor,
-    key_head: gl.tensor,
-) -> None:
-    stage, group = stage_at(stages, count), tokens.group.to(gl.int32)
-    log_decay, beta = load_gates(tokens, span, key_head * group)
-    wait(stages.loaded, state_at(stages.loaded, count))
-    raw = reinterpret(stage.raw, tokens.k.data.dtype.element_ty, [2 * CHUNK, DIM], RAW)
-    qq, qk, kk = take_products(raw, (span.end - span.start).to(gl.int32))
-    norms, end = (diagonal_of(qq), diagonal_of(kk)), (key_head + 1) * group
-    LAYOUT: gl.constexpr = kk.type.layout
-    for head in range(key_head * group, end):
-        tma.store_wait(0)
-        barrier()
-        stage.log_decay.store(log_decay)
-        stage.beta.store(beta)
-        store_squares(stage, tokens, form, (qk, kk), norms, decays_between(stage, LAYOUT))
-        precise = solve_chunk(stage, form)
-        store_operands(maps, index * tokens.heads.to(gl.int32) + head, stage, form, precise)
-        if head + 1 < end:
-            log_decay, beta = load_gates(tokens, span, head + 1)
+def find_work(tokens: Tokens, sequences: Sequences, pass_: WorkspacePass, index: gl.tensor) -> Work:
+    """The CTA's first work from `index` on that has rows. If there is none, the result has none."""
+    key_heads, zero = tokens.heads.to(gl.int32) // tokens.group.to(gl.int32), gl.to_tensor(0)
+    work = Work(zero, zero, zero, zero, zero, zero)
+    while (work.rows <= 0) & (index // key_heads < pass_.end - pass_.first):
+        span, present = chunk_at(sequences, pass_.first + index // key_heads, CHUNK)
+        batch, start = span.batch.to(gl.int32), span.start.to(gl.int32)
+        rows = gl.where(present, span.end - span.start, 0).to(gl.int32)
+        work = Work(index, index // key_heads, index % key_heads, batch, start, rows)
+        index += gl.num_programs(0)
+    return work
 
 
 @gluon.jit
-def load_gates(tokens: Tokens, span: Span, head: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """A stage's `log_decay` and `beta`."""
-    token = span.start + gl.arange(0, CHUNK, LANES)
-    lifted = load_head_gates(tokens.gates, span.batch, token, head, token < span.end)
-    beta = load_beta(tokens.betas, span.batch, token, head, token < span.end)
-    return gl.associative_scan(lifted * (1 / LIFT), 0, plus), beta
+def fetch(q_map: gl.tensor, k_map: gl.tensor, stages: HeadStages, work: Work, copies_keys: gl.tensor) -> None:
+    if work.rows > 0:
+        row = gl.where(copies_keys != 0, work.chunk_index * CHUNK, work.start)
+        fence_async_shared()  # the last products have read the stage
+        load_raw(q_map, k_map, work.batch, work.key_head, row, stages, gl.to_tensor(0))
+
+
+@gluon.jit
+def load_gates(tokens: Tokens, work: Work, first: gl.tensor) -> gl.tuple:
+    """g, beta, `A_log` and `dt_bias` for a batch of value heads. Past the group's end it repeats the last."""
+    member, token = batch_indices()
+    head, live = gl.minimum(first + member, (work.key_head + 1) * tokens.group - 1), token < work.rows
+    g = gl.load(element(tokens.gates.g, work.batch, work.start + token, head, 0), live, 0.0)
+    beta = gl.load(element(tokens.betas.beta, work.batch, work.start + token, head, 0), live, 0.0)
+    return g, beta, load_log_rate(tokens.gates, head), load_bias(tokens.gates, head, 0, 1)
+
+
+@gluon.jit
+def solve_group(
+    stage: HeadStage,
+    maps: OperandMaps,
+    tokens: Tokens,
+    form: Form,
+    work: Work,
+    gates: gl.tuple,
+    squares: gl.tuple,
+    norms: gl.tuple,
+) -> None:
+    LAYOUT: gl.constexpr = squares[0].type.layout
+    group, live = tokens.group.to(gl.int32), batch_indices()[1] < work.rows
+    end = (work.key_head + 1) * group
+    for first in range(end - group, end, AT_ONCE):
+        batch = activate_batch(tokens, gates[0], gates[1], rate_of(gates[2]), gates[3], live)
+        if first + AT_ONCE < end:
+            gates = load_gates(tokens, work, first + AT_ONCE)
+        for head in range(first, gl.minimum(first + AT_ONCE, end)):
+            tma.store_wait(0)
+            barrier()
+            batch = store_first(batch, stage)
+            store_squares(stage, tokens, form, squares, norms, decays_between(stage, LAYOUT))
+            precise = solve_chunk(stage, form)
+            store_operands(maps, work.chunk_index * tokens.heads.to(gl.int32) + head, stage, form, precise)
 
 
 @gluon.jit

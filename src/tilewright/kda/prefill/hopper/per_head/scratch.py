@@ -35,7 +35,7 @@ def store_operands(
     tma_store(maps.factors, [row, 0], stage.factors)
     tma_store(maps.squares, [squares, 0], stage.qk)
     tma_store(maps.squares, [squares + CHUNK, 0], stage.solve)
-    if precise:
+    if form.SOLVE_PARTS == 2 and precise:
         tma_store(maps.squares, [squares + 2 * CHUNK, 0], stage.solve_rest)
 
 
