@@ -11,8 +11,7 @@ OPTIONS = dict(zip(sys.argv[1::2], sys.argv[2::2], strict=True))
 SWITCH = os.environ["TILEWRIGHT_MOCK"]
 LAYER = {
     "0": [("nvjet_in", 0, 9), ("_causal_conv1d_fwd", 10, 30), ("chunk", 50, 50), ("norm", 100, 20)],
-    "1": [("_causal_conv1d_fwd", 10, 30), ("kda_prepare", 40, 20), ("kda_scan", 45, 25), ("norm", 70, 20)],
-    "force": [("short_conv_forward", 10, 10), ("kda_on_chip", 20, 20), ("rms_norm_gated", 40, 10)],
+    "force": [("short_conv", 10, 10), ("kda_prepare", 20, 15), ("kda_scan", 25, 15), ("rms_norm", 40, 10)],
 }[SWITCH] + [("nvjet_out", 150, 9), ("convert", 160, 9)]
 """The name, the start and the duration of each kernel."""
 

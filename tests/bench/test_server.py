@@ -14,16 +14,17 @@ from tilewright.bench.server.trace import find_cores
 CPU = torch.device("cpu")
 MOCK = Host(name="mock", command=f"{Path(__file__).with_name('mock_server.py')} --traces {{traces}}")
 FLAT = SimpleNamespace(
-    per_head=False, save=lambda folder: None, log_probabilities=lambda tokens: torch.zeros(len(tokens), 10)
+    save=lambda folder: None, log_probabilities=lambda tokens: torch.zeros(len(tokens), 10)
 )
 
 
-def test_each_server_is_checked_and_only_a_right_one_is_timed(monkeypatch):
-    monkeypatch.setitem(HOSTS, "mock", MOCK._replace(with_plugin="--wrong force"))
+@pytest.mark.parametrize(("option", "ours"), [("", ("ok", 40)), ("--wrong force", ("wrong", None))])
+def test_each_server_is_checked_and_only_a_right_one_is_timed(monkeypatch, option, ours):
+    monkeypatch.setitem(HOSTS, "mock", MOCK._replace(with_plugin=option))
     monkeypatch.setitem(models.MODELS, "flat", lambda device: FLAT)
     *firsts, row = server.measure(CPU, "mock", ["flat"])
     assert [all(x.us > 0 for x in first.results.values()) for first in firsts] == [True, True]
-    assert [(x.status, x.us) for x in row.results.values()] == [("wrong", None), ("ok", 80), ("ok", 100)]
+    assert [(x.status, x.us) for x in row.results.values()] == [ours, ("ok", 100)]
     assert row.results["stock"].errors == pytest.approx({"alone": 0.01, "mixed": 0.01, "cached": 0.01})
 
 

@@ -44,19 +44,18 @@ def model(host, pair, tmp_path_factory):
 
 @contextlib.contextmanager
 def running(host, model, arguments=()):
-    """The stock server, and then one for each setting of the plugin that takes this model."""
+    """The stock server, and one with the plugin."""
     with contextlib.ExitStack() as stack:
-        switches = ["0", "force", *["1"] * (not model.per_head)]
-        servers = [stack.enter_context(start(host, model.folder, x, arguments)) for x in switches]
+        servers = [stack.enter_context(start(host, model.folder, x, arguments)) for x in ("0", "force")]
         for server in servers:
             server.wait_until_up()
         yield servers
 
 
 def assert_as_near_as_stock(model, servers, pattern):
-    stock, *ours = (traffic.mean_error(model, pattern(server)) for server in servers)
+    stock, ours = (traffic.mean_error(model, pattern(server)) for server in servers)
     assert stock < 0.1, "the reference is not the host's model"
-    assert max(ours) <= ERROR_MARGIN * stock
+    assert ours <= ERROR_MARGIN * stock
 
 
 def assert_served_by_tilewright(server):
@@ -78,18 +77,17 @@ class TestWithoutSpeculation:
             yield servers, [traffic.first_requests(server) for server in servers]
 
     def test_the_first_request_and_the_first_checkpoint_do_not_stall(self, started):
-        _, (_, *ours) = started
-        assert max(map(max, ours)) <= FIRST_REQUEST_SECONDS
+        _, (_, ours) = started
+        assert max(ours) <= FIRST_REQUEST_SECONDS
 
     @pytest.mark.parametrize("pattern", traffic.PATTERNS)
     def test_log_probabilities_are_as_near_the_reference_as_stocks(self, model, started, pattern):
         servers, _ = started
         assert_as_near_as_stock(model, servers, traffic.PATTERNS[pattern])
-        for server in servers[1:]:
-            assert_served_by_tilewright(server)
+        assert_served_by_tilewright(servers[1])
 
     def test_ten_thousand_requests_are_answered_in_the_same_memory(self, started):
-        (_, server, *_), _ = started
+        (_, server), _ = started
         answers = traffic.flood(server, 2_000, seed=0)
         before = memory_in_use(server)
         answers += traffic.flood(server, 8_000, seed=1)
@@ -102,7 +100,6 @@ class TestWithoutSpeculation:
 def test_with_speculation_log_probabilities_are_as_near_the_reference_as_stocks(host, model):
     with running(host, model, host.speculation.split()) as servers:
         assert_as_near_as_stock(model, servers, traffic.mixed)
-        for server in servers[1:]:
-            assert_served_by_tilewright(server)
-            if host.name == "vllm":
-                assert re.search(rb"spec_decode_num_draft_tokens_total\S* [1-9]", server.request("/metrics"))
+        assert_served_by_tilewright(servers[1])
+        if host.name == "vllm":
+            assert re.search(rb"spec_decode_num_draft_tokens_total\S* [1-9]", servers[1].request("/metrics"))

@@ -10,7 +10,7 @@ from tests.support.absent_gpu import compiles
 from tests.support.binaries import KIB, PRODUCTS, main_loop, spills
 from tests.support.cases import boundaries, decode, dense, per_head, raw_case, ready_case, run
 from tilewright.kda.dispatch import DECODE, PER_HEAD_DECODE, PER_HEAD_PREFILL, PREFILL
-from tilewright.kda.prefill.hopper.costs import PREPARERS
+from tilewright.kda.prefill.hopper.costs import HEAD_PREPARERS, PREPARERS
 from tilewright.runtime.device import SHARED_LIMITS
 
 HOPPER_SM_BYTES, CTA_RESERVED_BYTES = 228 * KIB, KIB
@@ -25,7 +25,7 @@ def served():
     """As a server calls it, with a pool and snapshots."""
     case = raw_case([100], gate="bounded_slow")
     vectors = {"state_indices": boundaries(0), "snapshot_offsets": boundaries(64)}
-    vectors["has_initial_state"] = boundaries(1).bool()
+    vectors |= {"has_initial_state": boundaries(1).bool(), "snapshot_indices": boundaries(0)}
     return case | vectors | {"snapshot_states": case["initial_state"].clone()}
 
 
@@ -81,13 +81,17 @@ def test_hopper_uses_wgmma_and_tma_and_keeps_its_state_in_registers(call):
     "call", ["fused", "fp16", pytest.param("served with a ready beta", marks=pytest.mark.sample)]
 )
 @compiles
-def test_with_a_gate_for_each_head_hopper_scans_on_the_raw_keys_in_one_kernel(call):
-    _, kernel, _ = build(per_head(CALLS[call]()), "sm_90", "hopper")
+def test_with_a_gate_for_each_head_hopper_scans_on_the_raw_keys(call):
+    _, prepare, kernel, _ = build(per_head(CALLS[call]()), "sm_90", "hopper")
+    assert HEAD_PREPARERS * (prepare.shared_bytes + CTA_RESERVED_BYTES) <= HOPPER_SM_BYTES
+    assert not spills(prepare.instructions)
+    assert not prepare.stale_descriptors
     assert kernel.shared_bytes <= SHARED_LIMITS["sm_90"]
     assert kernel.instructions["UTMALDG"]
     assert kernel.instructions["UTMASTG"]
     assert not kernel.stale_descriptors
-    for step in sorted((x for x in kernel.loops if x["HGMMA"]), key=lambda x: x.total())[:2]:
+    steps = (x for x in kernel.loops if x["HGMMA"] > 8)  # the products take 8
+    for step in sorted(steps, key=lambda x: x.total())[:2]:
         assert step["WARPGROUP"] < step["HGMMA"]
         assert step["R2UR"] < 10
         assert spills(step) <= 0.02 * step.total()

@@ -46,6 +46,7 @@ def zeros(*shape, **options):
         ),
         ({"has_initial_state": boundaries(1, 1, 1)}, ValueError, "has_initial_state must have shape"),
         ({"snapshot_offsets": boundaries(0, 0)}, ValueError, "go together"),
+        ({"snapshot_indices": boundaries(0, 0)}, ValueError, "snapshot_indices needs snapshot_offsets"),
         (
             {"snapshot_offsets": boundaries(0, 0), "snapshot_states": zeros(1, 2, 128, 128)},
             ValueError,

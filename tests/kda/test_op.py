@@ -45,6 +45,21 @@ def test_opcheck_passes_for_decode(pooled):
     assert_passes_opcheck(lambda: decode(raw_case([1, 2]), "auto", **options))
 
 
+def test_a_compiled_prefill_puts_its_snapshots_into_the_pool():
+    def serve(case):
+        snapshots = {"snapshot_states": case["initial_state"], "snapshot_indices": boundaries(2, 3)}
+        return prefill_of(case)(**case | snapshots)[0]
+
+    torch.compiler.reset()
+    compiled = torch.compile(serve, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+    got, want = (served(raw_case([20, 5])) for _ in range(2))
+    for case in (got, want):
+        case["initial_state"] = torch.cat([case["initial_state"], case.pop("snapshot_states")])
+    assert torch.equal(compiled(got), serve(want))
+    assert torch.equal(got["initial_state"], want["initial_state"])
+    assert got["initial_state"].flatten(1).any(1).tolist() == [True, True, True, False]
+
+
 def test_a_compiled_step_updates_the_callers_buffers():
     def serve(case):
         first, _ = prefill_of(case)(**case)

@@ -152,6 +152,21 @@ def test_snapshots_hold_the_state_after_their_offset(backend, dtype):
 
 
 @pytest.mark.memcheck
+def test_snapshots_go_to_their_own_slots_of_the_pool_and_nowhere_without_one(backend):
+    lengths, offsets = [70, 64, 70, 64, 20], [48, 64, 32, 64, 7]
+    case = raw_case(lengths, gate="bounded_slow")
+    pool, _ = make_pool(9, gap=8)
+    pool[:5] = case["initial_state"]
+    want = pool.clone()
+    want[:5], want[[7, 5]] = oracle(case)[1].float(), prefix_states(case, offsets[:2]).float()
+    snapshots = {"snapshot_offsets": boundaries(*offsets), "snapshot_indices": boundaries(7, 5, -1, 9, -2)}
+    pooled = {"initial_state": pool, "state_indices": boundaries(*range(5)), "snapshot_states": pool}
+    run(case | pooled, backend, **snapshots)
+    assert_close(pool, want, 5e-3, head_axis=0)
+    assert torch.equal(pool[[6, 8]], want[[6, 8]])
+
+
+@pytest.mark.memcheck
 def test_a_dense_batch_takes_snapshots(backend):
     case, offsets = raw_case([50, 50], heads=1, gate="bounded_slow"), (16, 32)
     snapshots = torch.empty_like(case["initial_state"])

@@ -44,6 +44,7 @@ def chunk_kda(
     has_initial_state: Tensor | None = None,
     snapshot_offsets: Tensor | None = None,
     snapshot_states: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
     out: Tensor | None = None,
     backend: str = "auto",
     batch_invariant: bool = False,
@@ -86,6 +87,8 @@ def chunk_kda(
         has_initial_state: [N]. Where it is false, a sequence starts from zero.
         snapshot_offsets, snapshot_states: [N] and [N, HV, K, V]. Row `n` gets the state after that many
             tokens of sequence `n`: nothing if negative, NaN if past the end or no multiple of 16.
+        snapshot_indices: [N]. The row for sequence `n`'s snapshot, instead of `n`; none if there is no such
+            row. `snapshot_states` may then be the pool itself, with slots that `state_indices` does not name.
         out: The buffer for the output, in the output's dtype or in float32. It may be v itself.
         backend: "auto" for the fastest that takes the call, "triton" or "torch".
         batch_invariant: Ask that a sequence's bits do not depend on the rest of its batch.
@@ -108,7 +111,7 @@ def chunk_kda(
         A_log = dt_bias = lower_bound = None
     inputs = KdaInputs(
         q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, state_indices, has_initial_state,
-        snapshot_offsets, snapshot_states, out,
+        snapshot_offsets, snapshot_states, snapshot_indices, out,
     )  # fmt: skip
     options = KdaOptions(
         scale=None if scale is None else float(scale),
@@ -163,7 +166,7 @@ def fused_recurrent_kda(
         A_log = dt_bias = lower_bound = None
     inputs = KdaInputs(
         q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, state_indices, has_initial_state,
-        None, None, out,
+        out=out,
     )  # fmt: skip
     options = KdaOptions(
         scale=None if scale is None else float(scale),

@@ -103,7 +103,7 @@ def _check_gate_parameters(specs: KdaInputs[TensorSpec], value_heads: int, key_d
 
 def _check_states(problem: KdaProblem) -> None:
     specs, matrix = problem.specs, "V, K" if problem.state_v_first else "K, V"
-    for name in ("state_indices", "has_initial_state", "snapshot_offsets"):
+    for name in ("state_indices", "has_initial_state", "snapshot_offsets", "snapshot_indices"):
         if (spec := getattr(specs, name)) is not None:
             expect_shape(name, spec, "[N]", [problem.sequences])
     if specs.initial_state is None:
@@ -116,7 +116,12 @@ def _check_states(problem: KdaProblem) -> None:
         expect_shape("initial_state", specs.initial_state, f"[N, HV, {matrix}]", problem.state_shape)
     if (specs.snapshot_offsets is None) != (specs.snapshot_states is None):
         raise ValueError("snapshot_offsets and snapshot_states go together, but only one was given")
-    if specs.snapshot_states is not None:
+    if specs.snapshot_indices is not None:
+        if specs.snapshot_states is None:
+            raise ValueError("snapshot_indices needs snapshot_offsets, and snapshot_states, which it indexes")
+        shape = (*specs.snapshot_states.shape[:1], *problem.state_shape[1:])
+        expect_shape("snapshot_states", specs.snapshot_states, f"[slots, HV, {matrix}]", shape)
+    elif specs.snapshot_states is not None:
         expect_shape("snapshot_states", specs.snapshot_states, f"[N, HV, {matrix}]", problem.state_shape)
 
 

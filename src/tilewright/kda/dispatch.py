@@ -17,6 +17,7 @@ from tilewright.kda.pytorch import launch as pytorch_launch
 from tilewright.kda.pytorch import plan as pytorch
 from tilewright.kda.trial import trial_error
 from tilewright.runtime.cache import SpecCache
+from tilewright.runtime.checks import INDEX_DTYPES
 from tilewright.runtime.compat import increment_version
 from tilewright.runtime.dispatch import Backend, Dispatcher, Selection
 from tilewright.runtime.overlap import OverlapTest, overlap_test
@@ -47,7 +48,7 @@ PER_HEAD_PREFILL = Dispatcher(
 DECODE = Dispatcher(op="fused_recurrent_kda", backends=[decode.BACKEND, pytorch.BACKEND], if_empty=_if_empty)
 PER_HEAD_DECODE = replace(DECODE, op="fused_recurrent_gated_delta_rule")
 
-VECTORS = ("A_log", "dt_bias", "cu_seqlens", "state_indices", "has_initial_state", "snapshot_offsets")
+VECTORS = ("A_log", "dt_bias", *INDEX_DTYPES)
 """The small inputs, which backends read without strides."""
 
 Results = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]

@@ -44,6 +44,7 @@ def chunk_gated_delta_rule(
     has_initial_state: Tensor | None = None,
     snapshot_offsets: Tensor | None = None,
     snapshot_states: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
     out: Tensor | None = None,
     backend: str = "auto",
     batch_invariant: bool = False,
@@ -70,7 +71,7 @@ def chunk_gated_delta_rule(
         A_log = dt_bias = None
     inputs = KdaInputs(
         q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, state_indices, has_initial_state,
-        snapshot_offsets, snapshot_states, out,
+        snapshot_offsets, snapshot_states, snapshot_indices, out,
     )  # fmt: skip
     options = KdaOptions(
         scale=None if scale is None else float(scale),
@@ -137,7 +138,7 @@ def fused_recurrent_gated_delta_rule(
         A_log = dt_bias = None
     inputs = KdaInputs(
         q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, state_indices, has_initial_state,
-        None, None, out,
+        out=out,
     )  # fmt: skip
     options = KdaOptions(
         scale=None if scale is None else float(scale),

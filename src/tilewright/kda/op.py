@@ -54,7 +54,7 @@ def call(
     pool = None if inputs.state_indices is None else inputs.initial_state
     read = inputs if pool is None else inputs._replace(initial_state=None)
     args = (*read[:_READ_ONLY], *options, backend, history_entries)
-    if pool is None and inputs.snapshot_states is None and inputs.out is None:
+    if all(x is None for x in (pool, *inputs[_READ_ONLY:])):
         out, final_state, history = (_Transformed.apply if is_transformed() else kda)(*args)
     elif differentiated:
         # Now, since a buffer cannot remember to refuse later.
@@ -63,7 +63,9 @@ def call(
         raise NotImplementedError("torch.func and vmap do not support state_indices, snapshot_states or out")
     else:
         refuse_negated(initial_state=pool, snapshot_states=inputs.snapshot_states, out=inputs.out)
-        out, final_state, history = kda_(pool, inputs.snapshot_states, inputs.out, *args)
+        out, final_state, history = kda_(
+            pool, inputs.snapshot_states, inputs.out, *args, inputs.snapshot_indices
+        )
     return (
         out if inputs.out is None else inputs.out,
         final_state if options.output_final_state and pool is None else None,
@@ -94,10 +96,11 @@ def describe(inputs: KdaInputs[Tensor], options: KdaOptions, history_entries: in
 def _unpack(
     pool: Tensor | None, snapshot_states: Tensor | None, out: Tensor | None, *args: Any
 ) -> tuple[KdaInputs[Tensor], KdaOptions, str, int]:
-    inputs: KdaInputs[Tensor] = KdaInputs._make((*args[:_READ_ONLY], snapshot_states, out))
+    backend, history_entries, snapshot_indices, *_ = *args[len(_FIELDS) :], None
+    inputs: KdaInputs[Tensor] = KdaInputs._make((*args[:_READ_ONLY], snapshot_states, snapshot_indices, out))
     if pool is not None:
         inputs = inputs._replace(initial_state=pool)
-    return inputs, KdaOptions(*args[_READ_ONLY:-2]), args[-2], args[-1]
+    return inputs, KdaOptions(*args[_READ_ONLY : len(_FIELDS)]), backend, history_entries
 
 
 def _returned(inputs: KdaInputs[Tensor], out: Tensor | None, *states: Tensor | None) -> tuple[Tensor, ...]:
@@ -191,6 +194,6 @@ kda_ = torch.library.custom_op(
     "tilewright::kda_",
     _compute,
     mutates_args=("pool", "snapshot_states", "out"),
-    schema=f"({_BUFFERS}, {_ARGUMENTS}) -> {_RESULTS}",
+    schema=f"({_BUFFERS}, {_ARGUMENTS}, Tensor? snapshot_indices=None) -> {_RESULTS}",
 )
 kda_.register_fake(_infer_shapes)

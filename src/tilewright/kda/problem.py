@@ -40,6 +40,7 @@ class KdaInputs(NamedTuple, Generic[T]):
     has_initial_state: T | None = None
     snapshot_offsets: T | None = None
     snapshot_states: T | None = None
+    snapshot_indices: T | None = None
     out: T | None = None
 
 

@@ -16,7 +16,7 @@ AXES: dict[str, dict[int, int]] = {
     **{name: {HEADS: 0} for name in ("A_log", "dt_bias")},
     **{name: {BATCH: 0, HEADS: 1} for name in ("initial_state", "snapshot_states")},
     **{name: {BATCH: 0} for name in ("state_indices", "has_initial_state", "snapshot_offsets")},
-    "cu_seqlens": {},
+    **{name: {} for name in ("cu_seqlens", "snapshot_indices")},
 }
 """For each argument, its own axis for each of those. Along any other, every rank needs all of it."""
 
@@ -55,9 +55,8 @@ def _sharded_axes(inputs: KdaInputs[Any]) -> list[int | None]:
     """The axis of q that each axis of the mesh divides, or None where q is replicated."""
     q = inputs.q
     axes = [x.dim if x.is_shard() else None for x in q.placements]
-    allowed = (
-        (HEADS,) if inputs.cu_seqlens is not None or inputs.state_indices is not None else (BATCH, HEADS)
-    )
+    is_dense = all(x is None for x in (inputs.cu_seqlens, inputs.state_indices, inputs.snapshot_indices))
+    allowed = (BATCH, HEADS) if is_dense else (HEADS,)
     if any(not (x.is_replicate() or axis in allowed) for x, axis in zip(q.placements, axes, strict=True)):
         raise TypeError(
             "q must be sharded over heads, or over a batch that is neither packed nor pooled, "

@@ -8,9 +8,9 @@ import torch
 from tilewright.runtime.tensors import FLOATS, TensorSpec, check_devices, check_dtype
 
 INDICES = (torch.int32, torch.int64)
-INDEX_DTYPES = dict.fromkeys(["cu_seqlens", "state_indices", "snapshot_offsets"], INDICES) | {
-    "has_initial_state": (torch.bool, torch.uint8, torch.int8, *INDICES)
-}
+INDEX_DTYPES = dict.fromkeys(
+    ["cu_seqlens", "state_indices", "snapshot_offsets", "snapshot_indices"], INDICES
+) | {"has_initial_state": (torch.bool, torch.uint8, torch.int8, *INDICES)}
 """The dtypes that the index tensors may have. Every other tensor is floating-point."""
 
 

@@ -104,14 +104,16 @@ def load_plugins(host, monkeypatch):
 
     changed = [(PluggableLayer, "__new__"), (logger, "parent")]
     for name, layer in plugin.LAYERS.items():
-        seams = filter(None, (layer.kernel and layer.kernel.seam, layer.chooser))
+        seams = filter(None, (layer.kernel.seam, layer.chooser))
         changed += [(importlib.import_module(x.module), x.name) for x in seams]
         changed.append((getattr(sys.modules[layer.entry.module], name), "__init__"))
     for owner, name in changed:
         monkeypatch.setattr(owner, name, getattr(owner, name))
     monkeypatch.setenv("VLLM_PLUGINS", "tilewright")
 
-    def load(switch="1"):
+    def load(switch="1", cores=True):
+        for name, layer in plugin.LAYERS.items():
+            monkeypatch.setitem(plugin.LAYERS, name, layer if cores else layer._replace(core=None))
         monkeypatch.setenv("TILEWRIGHT_VLLM", switch)
         monkeypatch.setattr(plugins, "plugins_loaded", False)
         plugins.load_general_plugins()

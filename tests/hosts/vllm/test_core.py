@@ -45,6 +45,7 @@ def prompts(*lengths, slots=None, resumed=False, checkpoints=None):
 
     starts = ints(0, *lengths).cumsum(0, dtype=torch.int32)
     nums_dict, batch_ptr, chunk_offsets = compute_causal_conv1d_metadata(starts, device=starts.device)
+    resumes, blocks = torch.full([len(lengths)], resumed), ints(*(slots or range(1, len(lengths) + 1)))
     return dataclasses.replace(
         mixed_batch(),
         num_prefills=len(lengths),
@@ -52,10 +53,13 @@ def prompts(*lengths, slots=None, resumed=False, checkpoints=None):
         num_decodes=0,
         num_decode_tokens=0,
         num_actual_tokens=sum(lengths),
-        has_initial_state=torch.full([len(lengths)], resumed),
+        has_initial_state=resumes,
         non_spec_query_start_loc=starts,
-        non_spec_state_indices_tensor=ints(*(slots or range(1, len(lengths) + 1))),
+        non_spec_state_indices_tensor=blocks,
         checkpoint=checkpoints and MambaPrefillCheckpointMetadata(*(ints(*x) for x in checkpoints)),
+        prefill_has_initial_state=resumes,
+        prefill_query_start_loc=starts,
+        prefill_state_indices=blocks,
         nums_dict=nums_dict,
         batch_ptr=batch_ptr,
         token_chunk_offset_ptr=chunk_offsets,
@@ -118,10 +122,11 @@ def test_a_prefill_neither_gathers_nor_scatters_nor_runs_the_hosts_convolution(
         assert step(layer, mixed_batch()).isfinite().all()
 
 
-@pytest.mark.parametrize("switch", ["1", "force"])
-def test_a_checkpoint_may_fall_on_any_multiple_of_16(switch, load_plugins):
-    load_plugins(switch)
-    with build("kimi_linear") as layer:
+@pytest.mark.parametrize("cores", [False, True])
+@pytest.mark.parametrize("model", ["kimi_linear", "qwen"])
+def test_a_checkpoint_may_fall_on_any_multiple_of_16(model, cores, load_plugins):
+    load_plugins("force", cores)
+    with build(model) as layer:
         assert layer.get_cache_checkpoint_alignment() == 16
         start(layer)
         step(layer, prompts(21, checkpoints=([16], [5])), rows=21)
@@ -190,16 +195,15 @@ def test_a_piecewise_graph_breaks_at_the_core_and_chooses_anew_on_each_replay(
 
 
 @pytest.mark.parametrize(
-    ("model", "switch"), [*((x, "force") for x in WITH_A_CORE), *((x, "1") for x in MODULES if x != "qwen")]
+    ("model", "cores"), [*((x, True) for x in WITH_A_CORE), *((x, False) for x in MODULES)]
 )
-def test_the_warm_up_needs_every_binary_that_a_batch_can(model, switch, load_plugins, monkeypatch):
+def test_the_warm_up_needs_every_binary_that_a_batch_can(model, cores, load_plugins, monkeypatch):
     """In the models' own dtype and head size. Only layouts count, so vLLM's kernels are skipped."""
     monkeypatch.setattr(CONVOLUTION, mock.MagicMock())
     monkeypatch.setattr(
         "vllm.model_executor.layers.mamba.checkpoint.store_cache_checkpoints_kernel", mock.MagicMock()
     )
-    monkeypatch.setattr(f"{MODULES['qwen']}.QwenGatedDeltaNetAttention._warmup_prefill_kernels", mock.Mock())
-    load_plugins(switch)
+    load_plugins(cores=cores)
     with build(model, torch.bfloat16, 128, heads=8) as layer:
         with binaries_needed("sm_90") as warm:
             start(layer)
@@ -235,19 +239,31 @@ def test_a_core_whose_layer_has_changed_gives_way_to_the_layers_own(load_plugins
 
 
 @pytest.mark.parametrize(
-    ("switch", "backend", "reason"),
+    ("dim", "backend", "reason"),
     [
-        ("1", "auto", "has not been measured faster on a server's Gated DeltaNet; TILEWRIGHT_VLLM=force"),
-        ("force", "triton", "--gdn-prefill-backend is triton"),
+        (128, "auto", None),
+        (128, "triton", None),
+        (128, "flashinfer", "--gdn-prefill-backend is flashinfer"),
+        (96, "auto", "with heads of other than 128 channels; TILEWRIGHT_VLLM=force"),
     ],
 )
-def test_gated_delta_net_stays_stock_unless_forced_and_left_to_auto(
-    switch, backend, reason, load_plugins, server_log
+def test_gated_delta_net_is_served_where_it_is_faster_unless_another_backend_is_named(
+    dim, backend, reason, load_plugins, server_log, monkeypatch
 ):
-    load_plugins(switch)
-    with build("qwen", backend=backend) as layer:
-        assert "_forward_core" not in vars(layer)
-    assert reason in server_log.text
+    monkeypatch.setattr("vllm.platforms.current_platform.is_device_capability", lambda x, *_: x == 90)
+    load_plugins()
+    with build("qwen", dim=dim, backend=backend) as layer:
+        assert ("_forward_core" in vars(layer)) == (reason is None)
+        assert (layer.gdn_prefill_backend == "triton") == (backend != "flashinfer")
+    assert reason in server_log.text if reason else "is set, but" not in server_log.text
+
+
+def test_with_speculation_qwens_outer_method_is_profiled_through_the_core(load_plugins, convolution):
+    load_plugins()
+    with build("qwen", torch.bfloat16, 128, drafts=2) as layer:
+        layer.enable_fused_gdn_spec_decode = True  # it needs vLLM's binary, but a profiling run does not
+        step(layer, None, rows=20)
+    assert convolution.call_args.args[0].shape[1] == 20
 
 
 def test_a_named_backend_keeps_the_layers_own_core(load_plugins, monkeypatch):

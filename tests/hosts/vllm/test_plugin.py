@@ -37,7 +37,7 @@ pytestmark = NEEDS_VLLM
 
 @pytest.mark.parametrize(
     ("model", "batch", "state_dtype"),
-    [*((model, mixed_batch, "auto") for model in KDA_MODELS), ("kimi_k3", speculative_batch, "bfloat16")],
+    [*((model, mixed_batch, "auto") for model in MODULES), ("kimi_k3", speculative_batch, "bfloat16")],
 )
 def test_a_layer_gives_its_stock_output_states_and_checkpoint(
     model, batch, state_dtype, load_plugins, server_log
@@ -45,9 +45,12 @@ def test_a_layer_gives_its_stock_output_states_and_checkpoint(
     want = serve_stock(model, batch, state_dtype=state_dtype)
     assert "Tilewright" not in server_log.text
 
-    load_plugins()
+    load_plugins("force", cores=False)
     assert_as_stock(serve(model, batch, state_dtype=state_dtype), want)
-    assert "vLLM's KDA prefill runs on Tilewright" in server_log.text
+    assert (
+        f"vLLM's {'Gated DeltaNet' if model == 'qwen' else 'KDA'} prefill runs on Tilewright"
+        in server_log.text
+    )
     assert "warm-up failed" not in server_log.text
 
 
@@ -68,7 +71,7 @@ def test_a_layer_passes_exactly_what_the_tests_without_vllm_pass(model, batch, l
     seams = plugin.LAYERS[LAYER_CLASSES[model]]
     spied = seams.kernel._replace(replacement=(spy := mock.Mock(wraps=seams.kernel.replacement)))
     monkeypatch.setitem(plugin.LAYERS, LAYER_CLASSES[model], seams._replace(kernel=spied))
-    load_plugins()
+    load_plugins(cores=False)
     serve(model, batch, padding=0, dtype=torch.bfloat16, dim=128)
 
     case = raw_case([1, 67, 6], HEADS, "softplus" if model == "kimi_linear" else "bounded_slow")
@@ -178,7 +181,8 @@ assert sys.modules.keys().isdisjoint({list(MODULES.values())})
 from vllm.config.logging import LoggingConfig
 from vllm.logger import configure_logging
 configure_logging(LoggingConfig())
-plugin.announce("this reaches the server's log")
+from tilewright.runtime.log import announce
+announce("this reaches the server's log")
 """
 
 

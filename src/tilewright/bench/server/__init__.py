@@ -21,7 +21,8 @@ TOKENS = 8192
 ERROR_MARGIN = 1.1
 """A plugin's log-probabilities may be this many times as far from the reference as the stock server's."""
 STOCK = "stock"
-SWITCHES = {OURS: "force", f"{OURS}, delta rule alone": "1", STOCK: "0"}
+SWITCHES = {OURS: "force", STOCK: "0"}
+"""The plugin is forced, so that it can be timed on a GPU where it has not been yet."""
 
 
 def measure(
@@ -29,14 +30,13 @@ def measure(
 ) -> Iterator[Row]:
     for name in models:
         model = MODELS[name](device)
-        switches = {title: x for title, x in SWITCHES.items() if x != "1" or not model.per_head}
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             model.save(Path(folder))
             servers = {
                 title: stack.enter_context(
                     start(HOSTS[host], Path(folder), x, stock_args if title == STOCK else ())
                 )
-                for title, x in switches.items()
+                for title, x in SWITCHES.items()
             }
             for server in servers.values():  # they start side by side, and are then timed on an idle GPU
                 server.wait_until_up()
@@ -45,7 +45,7 @@ def measure(
 
 def _compare(servers: dict[str, Server], model: RandomModel, table: str) -> Iterator[Row]:
     def row(case: str, results: dict[str, Measurement]) -> Row:
-        return Row(table=table, case={"case": case}, results=results, ours=len(servers) - 1)
+        return Row(table=table, case={"case": case}, results=results)
 
     firsts = {title: traffic.first_requests(server) for title, server in servers.items()}
     for n, case in enumerate(("first request", "first checkpoint")):

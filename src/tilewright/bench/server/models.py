@@ -28,7 +28,6 @@ class Geometry(NamedTuple):
 class RandomModel(abc.ABC):
     """Three layers of linear attention, and one of full attention."""
 
-    per_head = False
     config: dict[str, Any]
     weights: Weights
     """They are in float32, and bfloat16 holds each exactly."""
@@ -70,8 +69,6 @@ def random_weights(shapes: dict[str, tuple[int, ...]], device: torch.device, nor
 
 class Qwen(RandomModel):
     """Qwen3.5, whose reference is transformers' class."""
-
-    per_head = True
 
     def __init__(self, device: torch.device, size: Geometry) -> None:
         from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig

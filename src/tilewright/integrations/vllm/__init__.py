@@ -1,8 +1,8 @@
-"""The vLLM plugin: with `TILEWRIGHT_VLLM=1`, the prefill of every KDA layer runs on Tilewright.
+"""The vLLM plugin: with `TILEWRIGHT_VLLM=1`, the prefill of KDA and Gated DeltaNet runs on Tilewright.
 
-It enters a layer at two depths. `kernel.py` replaces the delta rule alone. `core.py` replaces all that lies
-between the projections, for Gated DeltaNet too. Decode and speculation stay vLLM's: they already work in
-place on the cache, and where they can they fuse the convolution and the norm.
+It enters a layer at two depths. `core.py` replaces all that lies between the projections. `kernel.py`
+replaces the delta rule alone, for batches with draft tokens. Decode and speculation stay vLLM's: they already
+work in place on the cache, and where they can they fuse the convolution and the norm.
 """
 
 import functools
@@ -12,9 +12,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.integrations.hosts import announce
 from tilewright.integrations.plugins import Seam
-from tilewright.integrations.vllm.layers import ENGINE_SEAMS, LAYERS, PLUGIN, LayerSeams
+from tilewright.integrations.vllm import qwen
+from tilewright.integrations.vllm.layers import ENGINE_SEAMS, LAYERS, PLUGIN, QWEN_SEAMS, LayerSeams
 from tilewright.integrations.vllm.served import serve
 from tilewright.runtime.log import logger
 
@@ -58,10 +58,10 @@ def _plug_into(layer_class: Any) -> None:
     seams = LAYERS[layer_class.__name__]
     if not _may_enter(layer_class, seams):
         return
-    if seams.kernel is not None:
-        seams.kernel.seam.replace(seams.kernel.replacement)
+    seams.kernel.seam.replace(seams.kernel.replacement)
     if seams.chooser is not None:
-        seams.chooser.replace(functools.partial(_choose_backend, seams.chooser.resolve()))
+        choose = qwen.choose_backend if seams.per_head else _choose_backend
+        seams.chooser.replace(functools.partial(choose, seams.chooser.resolve()))
     stock_init = layer_class.__init__
 
     @functools.wraps(stock_init)
@@ -75,21 +75,32 @@ def _plug_into(layer_class: Any) -> None:
 def _may_enter(layer_class: type, seams: LayerSeams) -> bool:
     from vllm.platforms import current_platform
 
-    kernel = seams.kernel and seams.kernel.seam
+    kernel = seams.kernel.seam
     if not current_platform.is_cuda():  # there the layers call other functions
         PLUGIN.stand_down("the plugin is for NVIDIA GPUs")
-    elif kernel and f"{kernel.name}(" not in inspect.getsource(layer_class):
+    elif f"{kernel.name}(" not in inspect.getsource(layer_class):
         PLUGIN.stand_down(f"{layer_class.__name__} no longer calls {kernel.name}")
-    elif kernel or PLUGIN.may_run_untimed("a server's Gated DeltaNet"):
+    else:
         arch = f"sm_{current_platform.get_device_capability().to_int()}"
         own = filter(None, (kernel, seams.chooser, seams.entry, seams.metadata))
-        return PLUGIN.may_replace(arch, [*own, *ENGINE_SEAMS])
+        return PLUGIN.may_replace(arch, [*own, *ENGINE_SEAMS]) and (not seams.per_head or _may_enter_qwen())
     return False
+
+
+def _may_enter_qwen() -> bool:
+    from vllm.config import get_current_vllm_config
+
+    config = get_current_vllm_config()
+    try:
+        reason, untimed = qwen.why_not(config), qwen.untimed(config)
+    except AttributeError as error:
+        reason, untimed = str(error), None
+    if reason:
+        PLUGIN.stand_down(reason)
+        return False
+    return PLUGIN.fits(QWEN_SEAMS) and (not untimed or PLUGIN.may_run_untimed(untimed))
 
 
 def _choose_backend(stock_chooser: Callable[..., str], requested: str, *layer_facts: Any) -> str:
     """Left to itself, "auto" would pick FlashKDA for a bounded gate."""
-    if requested in ("auto", "triton"):
-        return "triton"
-    announce(f"vLLM's KDA prefill does not run on Tilewright, since --kda-prefill-backend is {requested}")
-    return stock_chooser(requested, *layer_facts)
+    return "triton" if requested in ("auto", "triton") else stock_chooser(requested, *layer_facts)

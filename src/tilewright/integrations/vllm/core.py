@@ -54,15 +54,18 @@ class Indices(NamedTuple):
     """vLLM's own indices, from which the others were made."""
     slots: Tensor
     """Indices into a pool without its first block. That is vLLM's null block, which so becomes padding."""
-    snapshot_offsets: Tensor | None
+    snapshots: dict[str, Tensor]
+    """The delta rule's arguments for the batch's checkpoints, if it has any."""
 
 
 def _indices_of(batch: Any) -> Indices:
     """vLLM copies one group's metadata for the next, with other blocks, so the kept ones are checked."""
     blocks, kept = batch.non_spec_state_indices_tensor, getattr(batch, "tilewright_indices", None)
     if kept is None or kept.blocks is not blocks:
-        offsets = batch.checkpoint and snapshot_offsets(batch.checkpoint.checkpoint_offsets)
-        kept = batch.tilewright_indices = Indices(blocks=blocks, slots=blocks - 1, snapshot_offsets=offsets)
+        kept = batch.tilewright_indices = Indices(blocks=blocks, slots=blocks - 1, snapshots={})
+        if (checkpoint := batch.checkpoint) is not None:
+            kept.snapshots["snapshot_offsets"] = snapshot_offsets(checkpoint.checkpoint_offsets)
+            kept.snapshots["snapshot_indices"] = checkpoint.state_indices - 1
     return kept
 
 
@@ -79,7 +82,6 @@ def _attend(
 ) -> Tensor:
     """Convolves `qkv`, [T, channels], and runs the delta rule. Returns the rows of `out` that it wrote."""
     from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-    from vllm.v1.worker.workspace import current_workspace_manager
 
     tokens, indices, weight = batch.num_actual_tokens, _indices_of(batch), layer.conv1d.weight
     qkv, g, beta, out = qkv[None, :tokens], g[:, :tokens], beta[:, :tokens], out[:, :tokens]
@@ -98,10 +100,7 @@ def _attend(
     _, heads, value_dim, key_dim = states.shape
     key_channels = (mixed.shape[-1] - heads * value_dim) // 2
     q, k, v = mixed.split([key_channels, key_channels, heads * value_dim], dim=-1)
-    snapshots = None
-    if batch.checkpoint is not None:
-        shape = (len(indices.slots), *states.shape[1:])
-        (snapshots,) = current_workspace_manager().get_simultaneous((shape, states.dtype))
+    pool = states[1:]
     delta_rule(
         q.unflatten(-1, (-1, key_dim)),
         k.unflatten(-1, (-1, key_dim)),
@@ -113,22 +112,17 @@ def _attend(
         use_beta_sigmoid_in_kernel=True,
         A_log=layer.A_log,
         dt_bias=layer.dt_bias,
-        initial_state=states[1:],
+        initial_state=pool,
         state_v_first=True,
-        snapshot_offsets=indices.snapshot_offsets,
-        snapshot_states=snapshots,
+        snapshot_states=pool if indices.snapshots else None,
         out=out,
+        **indices.snapshots,
         **sequences,
         **options,
     )
-    if batch.checkpoint is not None:  # one launch files each snapshot, with its window of the convolution
+    if batch.checkpoint is not None:  # its state is in its block already, and this adds its last inputs
         layer._checkpoint_exporter.export(
-            batch.checkpoint,
-            raw_qkv=qkv[0],
-            conv_state=windows,
-            cu_seqlens=batch.non_spec_query_start_loc,
-            recurrent_checkpoint=snapshots,
-            recurrent_state=states,
+            batch.checkpoint, raw_qkv=qkv[0], conv_state=windows, cu_seqlens=batch.non_spec_query_start_loc
         )
     return out
 

@@ -1,15 +1,17 @@
-"""Replacements for the delta rule of vLLM's KDA layers.
+"""Replacements for the delta rule of vLLM's layers, for the batches that no core takes.
 
-vLLM's list of KDA backends is closed, so these take the place of the one called "triton", which every layer
+vLLM's lists of backends are closed, so these take the place of the one called "triton", which every layer
 has. The layer still convolves, gathers the states, scatters them back and files the checkpoints.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from tilewright.integrations.hosts import announce
 from tilewright.kda.api import chunk_kda
+from tilewright.kda.gated_delta_rule import chunk_gated_delta_rule
 
 Results = tuple[Tensor, Tensor | None]
 """The output, and the final states as [N, H, V, K] in float32."""
@@ -20,16 +22,29 @@ def snapshot_offsets(checkpoint_offsets: Tensor) -> Tensor:
     return checkpoint_offsets.masked_fill(checkpoint_offsets == 0, -1)
 
 
-def prefill(
-    *, checkpoint_state: Tensor | None = None, checkpoint_offsets: Tensor | None = None, **arguments: Any
+def _run(
+    delta_rule: Callable[..., Any],
+    checkpoint_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    **arguments: Any,
 ) -> Results:
-    """`chunk_kda` with vLLM's state layout and its prefix-cache checkpoints."""
-    announce("vLLM's KDA prefill runs on Tilewright")
+    """The delta rule with vLLM's state layout and its prefix-cache checkpoints."""
     offsets = None if checkpoint_offsets is None else snapshot_offsets(checkpoint_offsets)
-    out, final_state = chunk_kda(
+    out, final_state = delta_rule(
         **arguments, state_v_first=True, snapshot_offsets=offsets, snapshot_states=checkpoint_state
     )
     return out, final_state
+
+
+def prefill(**arguments: Any) -> Results:
+    announce("vLLM's KDA prefill runs on Tilewright")
+    return _run(chunk_kda, **arguments)
+
+
+def qwen_prefill(*, chunk_offsets: Any = None, core_attn_out: Any = None, **arguments: Any) -> Results:
+    """Qwen's layer hands over ready inputs, and uses the output that is returned."""
+    announce("vLLM's Gated DeltaNet prefill runs on Tilewright")
+    return _run(chunk_gated_delta_rule, **arguments)
 
 
 def kimi_prefill(*, raw_g: Tensor, raw_beta: Tensor, g_bias: Tensor, **arguments: Any) -> Results:

@@ -20,11 +20,13 @@ class LayerSeams(NamedTuple):
     """The method that runs all that lies between the layer's projections, outside any piecewise graph."""
     metadata: Seam
     """The class that describes a batch to it."""
+    kernel: KernelSeam
     core: Callable[..., None] | None = None
-    """What replaces that method in a prefill."""
-    kernel: KernelSeam | None = None
+    """What replaces the `entry` in a prefill."""
     chooser: Seam | None = None
     """The function that picks the layer's backend, if it has several."""
+    per_head: bool = False
+    """Whether it is Gated DeltaNet, for which `qwen.py` has the particulars."""
 
 
 _MAMBA = "vllm.model_executor.layers.mamba"
@@ -37,7 +39,7 @@ ENGINE_SEAMS = [
 """What the plugin relies on in every layer. Its warm-up exercises the rest of what a core uses."""
 
 _KIMI_K3, _GLM = "vllm.models.kimi_k3.nvidia", "vllm.models.glm5next.common.kda"
-_BAILING = "vllm.model_executor.models.bailing_moe_v3"
+_BAILING, _QWEN = "vllm.model_executor.models.bailing_moe_v3", f"{_MAMBA}.gdn.qwen_gdn_linear_attn"
 _METADATA = Seam("vllm.v1.attention.backends.gdn_attn", "GDNAttentionMetadata")
 _OPTIONS = "scale initial_state output_final_state"
 _CHECKPOINTS = "checkpoint_state checkpoint_offsets"
@@ -101,12 +103,28 @@ LAYERS = {
         ),
     ),
     "QwenGatedDeltaNetAttention": LayerSeams(  # Qwen3-Next, Qwen3.5 and OLMo Hybrid
-        entry=Seam(
-            f"{_MAMBA}.gdn.qwen_gdn_linear_attn",
-            "QwenGatedDeltaNetAttention._forward_core",
-            "self mixed_qkv b a core_attn_out",
-        ),
+        entry=Seam(_QWEN, "QwenGatedDeltaNetAttention._forward_core", "self mixed_qkv b a core_attn_out"),
         metadata=_METADATA,
         core=core.qwen_core,
+        kernel=KernelSeam(
+            seam=Seam(
+                _QWEN,
+                "fla_chunk_gated_delta_rule",
+                f"q k v g beta {_OPTIONS} cu_seqlens chunk_indices chunk_offsets use_qk_l2norm_in_kernel "
+                f"core_attn_out {_CHECKPOINTS}",
+            ),
+            replacement=kernel.qwen_prefill,
+        ),
+        chooser=Seam(_QWEN, "_resolve_gdn_prefill_backend", "vllm_config"),
+        per_head=True,
     ),
 }
+QWEN_SEAMS = [
+    Seam(
+        _QWEN,
+        "QwenGatedDeltaNetAttention._forward_core_fused_norm_packed",
+        "self mixed_qkvz ba core_attn_out",
+    ),
+    Seam(_QWEN, "QwenGatedDeltaNetAttention.split_ba", "self ba"),
+]
+"""What `qwen.py` relies on besides."""

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.integrations.hosts import announce
+from tilewright.integrations.vllm import qwen
 from tilewright.integrations.vllm.layers import PLUGIN, LayerSeams
 from tilewright.integrations.vllm.warm_up import warm_up
 from tilewright.kda.problem import SNAPSHOT_STEP
@@ -19,26 +20,21 @@ def serve(layer: Any, seams: LayerSeams) -> None:
     from vllm.compilation.breakable_cudagraph import eager_break_during_capture
     from vllm.config import get_current_vllm_config
 
-    config, name = get_current_vllm_config(), seams.entry.name.rpartition(".")[2]
-    if getattr(layer, "kda_prefill_backend", "triton") != "triton":  # the chooser has said so
+    kind, title = ("gdn", "Gated DeltaNet") if seams.per_head else ("kda", "KDA")
+    if (backend := getattr(layer, f"{kind}_prefill_backend", "triton")) != "triton":
+        announce(
+            f"vLLM's {title} prefill does not run on Tilewright, since --{kind}-prefill-backend is {backend}"
+        )
         return
+    name = seams.entry.name.rpartition(".")[2]
     stock = getattr(type(layer), name)
-    core = seams.core if PLUGIN.is_forced and stock is seams.entry.resolve() else None
-    if seams.kernel is not None:  # every prefill then ends in Tilewright's delta rule
-        layer.get_cache_checkpoint_alignment = lambda: SNAPSHOT_STEP
-    elif reason := _why_no_gated_delta_net(config):
-        PLUGIN.stand_down(reason)
-        return
-    served = ServedLayer(layer=layer, seams=seams, config=config, stock=stock, core=core)
+    core = seams.core if stock is seams.entry.resolve() else None  # a subclass may have its own
+    served = ServedLayer(layer=layer, seams=seams, config=get_current_vllm_config(), stock=stock, core=core)
     setattr(layer, name, eager_break_during_capture(served.forward))
-
-
-def _why_no_gated_delta_net(config: Any) -> str | None:
-    if (backend := config.additional_config.get("gdn_prefill_backend", "auto")) != "auto":
-        return f"--gdn-prefill-backend is {backend}"
-    if config.cache_config.use_replayssm:
-        return "with --use-replayssm, a decode's state is not all in the pool"
-    return None
+    if layer.get_cache_checkpoint_alignment():
+        layer.get_cache_checkpoint_alignment = lambda: SNAPSHOT_STEP
+    if seams.per_head:
+        qwen.profile_the_core(layer)
 
 
 @dataclass(kw_only=True)
@@ -76,7 +72,9 @@ class ServedLayer:
             except (AttributeError, ImportError, KeyError, TypeError) as error:
                 PLUGIN.stand_down(f"{type(self.layer).__name__} has changed ({error!r})", part="core")
                 self.core = None
-        if self.seams.kernel is not None and (self.core is None or self.config.speculative_config):
+        if self.seams.per_head:  # its own would compile the delta rule for calls that may never come
+            self.layer._prefill_kernels_warmed_up = True
+        if self.core is None or self.config.speculative_config:
             try:
                 # One sequence, or the states that vLLM gathers would be taken out of its cache for good.
                 run(lambda layer, _, **tensors: self.stock(layer, **tensors), sequences=1)

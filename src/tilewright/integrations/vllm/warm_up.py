@@ -45,6 +45,7 @@ def _one_prompt(metadata_class: Any, tokens: int, sequences: int, device: torch.
     starts = torch.tensor([0] + [tokens] * sequences, dtype=torch.int32, device="cpu")
     nums_dict, batch_ptr, token_chunk_offset_ptr = compute_causal_conv1d_metadata(starts, device=device)
     blocks = torch.tensor([1] + [0] * (sequences - 1), dtype=torch.int32, device=device)
+    resumes, starts = torch.zeros(sequences, dtype=torch.bool, device=device), starts.to(device)
     return metadata_class(
         num_prefills=1,
         num_prefill_tokens=tokens,
@@ -53,9 +54,12 @@ def _one_prompt(metadata_class: Any, tokens: int, sequences: int, device: torch.
         num_spec_decodes=0,
         num_spec_decode_tokens=0,
         num_actual_tokens=tokens,
-        has_initial_state=torch.zeros(sequences, dtype=torch.bool, device=device),
-        non_spec_query_start_loc=starts.to(device),
+        has_initial_state=resumes,
+        non_spec_query_start_loc=starts,
         non_spec_state_indices_tensor=blocks,
+        prefill_has_initial_state=resumes,
+        prefill_query_start_loc=starts,
+        prefill_state_indices=blocks,
         nums_dict=nums_dict,
         batch_ptr=batch_ptr,
         token_chunk_offset_ptr=token_chunk_offset_ptr,

@@ -13,10 +13,11 @@ from tilewright.kda.common.workspace import Workspace
 from tilewright.kda.problem import KdaInputs, KdaProblem, Outputs
 from tilewright.primitives.strided import Strided, strides_of
 from tilewright.primitives.varlen import Sequences
+from tilewright.runtime.checks import INDEX_DTYPES
 from tilewright.runtime.kernel import constants
 from tilewright.runtime.tensors import Buffer, TensorSpec, contiguous_spec
 
-SCALARS = ("beta", "A_log", "cu_seqlens", "state_indices", "has_initial_state", "snapshot_offsets")
+SCALARS = ("beta", "A_log", *INDEX_DTYPES)
 """Inputs that are read one element at a time. Hosts slice them anywhere, so alignment selects no binary."""
 
 
@@ -87,7 +88,9 @@ class KdaCall(NamedTuple):
             final = StateArray(outputs.final_state, self._pitches())
         if specs.snapshot_states is not None:
             array = StateArray(inputs.snapshot_states, self._pitches(specs.snapshot_states))
-            snapshots = Snapshots(array, inputs.snapshot_offsets)
+            snapshots = Snapshots(
+                array, inputs.snapshot_offsets, inputs.snapshot_indices, specs.snapshot_states.shape[0]
+            )
         if problem.history_spacing:
             array = StateArray(outputs.history, self._pitches())
             history = Records(array, outputs.first_entries, problem.history_entries, problem.history_spacing)

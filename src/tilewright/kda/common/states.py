@@ -37,6 +37,8 @@ class StateArray(NamedTuple):
 class Snapshots(NamedTuple):
     states: StateArray
     offsets: tl.tensor
+    indices: tl.tensor | None
+    rows: tl.int64
 
 
 class Records(NamedTuple):
@@ -107,9 +109,18 @@ def close_state(states: States, segment: Segment, cells: Cells, state: tl.tensor
         aligned = offset % SNAPSHOT_STEP == 0
         if (offset >= segment.length) | ((offset >= 0) & ~aligned):
             snapshot = tl.where((offset == segment.length) & aligned, state, float("nan"))
-            tl.store(
-                pointers(states.snapshots.states, segment.sequence, cells), snapshot, within(states, cells)
-            )
+            store_snapshot(states.snapshots, segment, cells, snapshot, within(states, cells))
+
+
+@triton.jit
+def store_snapshot(
+    snapshots: Snapshots, segment: Segment, cells: Cells, state: tl.tensor, exists: tl.tensor
+) -> None:
+    row = segment.sequence
+    if snapshots.indices is not None:
+        row = tl.load(snapshots.indices + segment.sequence).to(tl.int64)
+        exists &= (row >= 0) & (row < snapshots.rows)
+    tl.store(pointers(snapshots.states, row, cells), state, exists)
 
 
 @triton.jit
@@ -150,7 +161,7 @@ def record_state(
     """Keeps the state that enters the segment's `token`, if the snapshot or the history wants it."""
     if states.snapshots is not None:
         if token == snapshot:
-            tl.store(pointers(states.snapshots.states, segment.sequence, cells), state, within(states, cells))
+            store_snapshot(states.snapshots, segment, cells, state, within(states, cells))
     history = states.history
     if history is not None:
         position, spacing = (segment.done + token).to(tl.int32), history.spacing.to(tl.int32)

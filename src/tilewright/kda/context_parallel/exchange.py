@@ -24,7 +24,7 @@ def call(
     inputs: KdaInputs[Tensor], options: KdaOptions, backend: str, group: "dist.ProcessGroup"
 ) -> tuple[Tensor, Tensor | None]:
     check_group(group)
-    for name in ("state_indices", "snapshot_offsets", "snapshot_states", "out"):
+    for name in ("state_indices", "snapshot_offsets", "snapshot_states", "snapshot_indices", "out"):
         if getattr(inputs, name) is not None:
             raise ValueError(f"process_group does not go with {name}")
     if options.history_spacing:

@@ -27,6 +27,7 @@ class Sequence(NamedTuple):
     """The sequence's slot in the pool, or else its entry in the initial and the final states."""
     has_initial_state: bool
     snapshot_offset: int
+    snapshot_row: int
 
 
 def run(
@@ -65,7 +66,8 @@ def list_sequences(problem: KdaProblem, inputs: KdaInputs[torch.Tensor]) -> list
     slots = range(count) if inputs.state_indices is None else inputs.state_indices.tolist()
     resumes = [True] * count if inputs.has_initial_state is None else inputs.has_initial_state.tolist()
     offsets = [-1] * count if inputs.snapshot_offsets is None else inputs.snapshot_offsets.tolist()
-    return [Sequence(n, *spans[n], slots[n], resumes[n], offsets[n]) for n in range(count)]
+    rows = range(count) if inputs.snapshot_indices is None else inputs.snapshot_indices.tolist()
+    return [Sequence(n, *spans[n], slots[n], resumes[n], offsets[n], rows[n]) for n in range(count)]
 
 
 def _run_group(
@@ -106,8 +108,9 @@ def _run_group(
     for sequence, state in zip(group, oriented(problem, states), strict=True):
         if final is not None:
             final[sequence.slot] = state
-        if inputs.snapshot_states is not None and sequence.snapshot_offset >= 0:
-            inputs.snapshot_states[sequence.number] = snapshots.get(sequence.number, torch.nan)
+        target, row = inputs.snapshot_states, sequence.snapshot_row
+        if target is not None and sequence.snapshot_offset >= 0 and 0 <= row < len(target):
+            target[row] = snapshots.get(sequence.number, torch.nan)
 
 
 def oriented(problem: KdaProblem, state: torch.Tensor) -> torch.Tensor:
