@@ -25,7 +25,7 @@ def served():
     """As a server calls it, with a pool and snapshots."""
     case = raw_case([100], gate="bounded_slow")
     vectors = {"state_indices": boundaries(0), "snapshot_offsets": boundaries(64)}
-    vectors |= {"has_initial_state": boundaries(1).bool(), "snapshot_indices": boundaries(0)}
+    vectors["has_initial_state"] = boundaries(1).bool()
     return case | vectors | {"snapshot_states": case["initial_state"].clone()}
 
 
@@ -38,7 +38,7 @@ def modelled():
 CALLS = {
     "fused": lambda: raw_case([100]),
     "fp16": lambda: raw_case([100], dtype=torch.float16),
-    "served": served,
+    "served": lambda: served() | {"snapshot_indices": boundaries(0)},
     "served with a ready beta": lambda: served() | {"use_beta_sigmoid_in_kernel": False},
     "modelled": modelled,
 }

@@ -209,8 +209,15 @@ def test_with_a_gate_for_each_head_fewer_heads_get_more_ctas_each(heads, lengths
     assert (workers.halves, workers.split) == (halves, split)
 
 
+@pytest.mark.parametrize(("heads", "vacated"), [(32, 64), (64, 0), (4, 0)])
+def test_with_a_gate_for_each_head_only_enough_spare_multiprocessors_prepare_beside_the_scan(heads, vacated):
+    assert schedule([4096], heads, group=2)[0].workers.vacated == vacated
+
+
 def test_the_trial_runs_both_schedules():
     assert all(x.workers.total for x in schedule(trial.LENGTHS, trial.HEADS))
+    halves = [schedule(x, trial.HEADS, group=1)[0].workers.halves for x in (trial.LENGTHS, trial.LENGTHS[1:])]
+    assert halves == [1, 2]
 
 
 def test_padding_has_no_steps_and_its_output_is_cleared():

@@ -23,14 +23,24 @@ HEADS, LENGTHS = 2, [357, 0, 33, *[1] * 13]
 def trial_error(
     run: Callable[[KdaInputs[torch.Tensor], KdaOptions], Any], device: torch.device, per_head: bool
 ) -> float:
+    """With a gate for each head a batch has one schedule, so the other is tried without the long sequence."""
+    return max(_error_on(x, run, device, per_head) for x in (LENGTHS, LENGTHS[1:])[: 1 + per_head])
+
+
+def _error_on(
+    lengths: list[int],
+    run: Callable[[KdaInputs[torch.Tensor], KdaOptions], Any],
+    device: torch.device,
+    per_head: bool,
+) -> float:
     """Ragged and empty sequences, with one head that forgets at once and one that hardly does."""
-    rows = (1, sum(LENGTHS), HEADS)
+    rows = (1, sum(lengths), HEADS)
     shapes = dict.fromkeys("qkvg", (*rows, 128)) | {"beta": rows, "dt_bias": (HEADS, 128)}
     shapes |= {"g": rows, "dt_bias": (HEADS,)} if per_head else {}
     tensors: dict[str, Any] = dict(zip(shapes, normals(*shapes.values()), strict=True)) | {
         "A_log": torch.tensor([5.3, -5.0], device="cpu"),
-        "initial_state": normals((len(LENGTHS), HEADS, 128, 128))[0].float(),
-        "cu_seqlens": torch.tensor([0, *LENGTHS], device="cpu").cumsum(0),
+        "initial_state": normals((len(lengths), HEADS, 128, 128))[0].float(),
+        "cu_seqlens": torch.tensor([0, *lengths], device="cpu").cumsum(0),
     }
     tensors["dt_bias"] = tensors["dt_bias"].float()  # as in models, whose calls then share the binaries
     inputs = KdaInputs(**{name: x.to(device) for name, x in tensors.items()})

@@ -116,10 +116,20 @@ class Server:
             raise self._error(f"{path} got status {reply.status}: {content[:300]!r}")
         return content
 
+    def generate(self, prompt: list[int], new_tokens: int, **options: Any) -> Any:
+        """Decodes greedily, and returns the server's reply."""
+        body = {
+            "model": "tiny",
+            "prompt": prompt,
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+        return json.loads(self.request("/v1/completions", body | options))
+
     def complete(self, prompt: list[int], new_tokens: int) -> Answer:
-        """Decodes greedily. The tokenizer spells each token with its number."""
-        body = {"model": "tiny", "prompt": prompt, "max_tokens": new_tokens, "logprobs": TOP_TOKENS}
-        reply = json.loads(self.request("/v1/completions", body | {"temperature": 0, "ignore_eos": True}))
+        """Generates with log-probabilities. The tokenizer spells each token with its number."""
+        reply = self.generate(prompt, new_tokens, logprobs=TOP_TOKENS)
         scores = reply["choices"][0]["logprobs"]
         return Answer(
             prompt=prompt,

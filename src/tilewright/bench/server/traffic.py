@@ -21,11 +21,14 @@ def prompt(length: int, seed: object) -> list[int]:
 
 
 def first_requests(server: Server) -> list[float]:
-    """The seconds that a new server takes for its first prompt, and then for its first with a checkpoint."""
+    """The seconds that a new server takes for its first prompt, and then for its first with a checkpoint.
+
+    They ask for no log-probabilities, for which vLLM would compile a kernel of its own.
+    """
     seconds = []
     for length in (10, LONG):
         started = time.perf_counter()
-        server.complete(prompt(length, f"first {length}"), 1)
+        server.generate(prompt(length, f"first {length}"), 1)
         seconds.append(time.perf_counter() - started)
     return seconds
 

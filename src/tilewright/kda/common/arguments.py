@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tilewright.kda.common.gates import Betas, Gates
 from tilewright.kda.common.segments import WorkspacePass
-from tilewright.kda.common.states import Carry, Pitches, Records, Snapshots, StateArray, States
+from tilewright.kda.common.states import Carry, Pitches, Records, Rows, Snapshots, StateArray, States
 from tilewright.kda.common.workspace import Workspace
 from tilewright.kda.problem import KdaInputs, KdaProblem, Outputs
 from tilewright.primitives.strided import Strided, strides_of
@@ -79,7 +79,7 @@ class KdaCall(NamedTuple):
 
     def states(self, carry: Carry | None) -> States:
         problem, inputs, outputs, specs = *self, self.problem.specs
-        initial = final = snapshots = history = None
+        initial = final = snapshots = rows = history = None
         if specs.initial_state is not None:
             initial = StateArray(inputs.initial_state, self._pitches(specs.initial_state))
         if problem.pooled:
@@ -88,14 +88,14 @@ class KdaCall(NamedTuple):
             final = StateArray(outputs.final_state, self._pitches())
         if specs.snapshot_states is not None:
             array = StateArray(inputs.snapshot_states, self._pitches(specs.snapshot_states))
-            snapshots = Snapshots(
-                array, inputs.snapshot_offsets, inputs.snapshot_indices, specs.snapshot_states.shape[0]
-            )
+            snapshots = Snapshots(array, inputs.snapshot_offsets)
+            if specs.snapshot_indices is not None:
+                rows = Rows(inputs.snapshot_indices, specs.snapshot_states.shape[0])
         if problem.history_spacing:
             array = StateArray(outputs.history, self._pitches())
             history = Records(array, outputs.first_entries, problem.history_entries, problem.history_spacing)
         fixed = constants(POOLED=problem.pooled, K=problem.key_dim, V=problem.value_dim)
-        return States(initial, inputs.has_initial_state, final, snapshots, history, carry, **fixed)
+        return States(initial, inputs.has_initial_state, final, snapshots, rows, history, carry, **fixed)
 
     def carry(self, workspace: Workspace) -> Carry:
         pitches = self._pitches()

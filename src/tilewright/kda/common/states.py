@@ -37,8 +37,13 @@ class StateArray(NamedTuple):
 class Snapshots(NamedTuple):
     states: StateArray
     offsets: tl.tensor
-    indices: tl.tensor | None
-    rows: tl.int64
+
+
+class Rows(NamedTuple):
+    """Each sequence's row, in an array that has `total`."""
+
+    indices: tl.tensor
+    total: tl.int64
 
 
 class Records(NamedTuple):
@@ -64,6 +69,8 @@ class States(NamedTuple):
     has_initial: tl.tensor | None
     final: StateArray | None
     snapshots: Snapshots | None
+    snapshot_rows: Rows | None
+    """It is apart from `snapshots`, since Triton 3.6 cannot compare a tuple that holds None with None."""
     history: Records | None
     carry: Carry | None
     POOLED: tl.constexpr
@@ -109,18 +116,18 @@ def close_state(states: States, segment: Segment, cells: Cells, state: tl.tensor
         aligned = offset % SNAPSHOT_STEP == 0
         if (offset >= segment.length) | ((offset >= 0) & ~aligned):
             snapshot = tl.where((offset == segment.length) & aligned, state, float("nan"))
-            store_snapshot(states.snapshots, segment, cells, snapshot, within(states, cells))
+            store_snapshot(states, states.snapshots.states, segment, cells, snapshot)
 
 
 @triton.jit
 def store_snapshot(
-    snapshots: Snapshots, segment: Segment, cells: Cells, state: tl.tensor, exists: tl.tensor
+    states: States, array: StateArray, segment: Segment, cells: Cells, state: tl.tensor
 ) -> None:
-    row = segment.sequence
-    if snapshots.indices is not None:
-        row = tl.load(snapshots.indices + segment.sequence).to(tl.int64)
-        exists &= (row >= 0) & (row < snapshots.rows)
-    tl.store(pointers(snapshots.states, row, cells), state, exists)
+    row, exists = segment.sequence, within(states, cells)
+    if states.snapshot_rows is not None:
+        row = tl.load(states.snapshot_rows.indices + segment.sequence).to(tl.int64)
+        exists &= (row >= 0) & (row < states.snapshot_rows.total)
+    tl.store(pointers(array, row, cells), state, exists)
 
 
 @triton.jit
@@ -161,7 +168,7 @@ def record_state(
     """Keeps the state that enters the segment's `token`, if the snapshot or the history wants it."""
     if states.snapshots is not None:
         if token == snapshot:
-            store_snapshot(states.snapshots, segment, cells, state, within(states, cells))
+            store_snapshot(states, states.snapshots.states, segment, cells, state)
     history = states.history
     if history is not None:
         position, spacing = (segment.done + token).to(tl.int32), history.spacing.to(tl.int32)

@@ -39,6 +39,8 @@ HEAD_HALF_STEP_US, HEAD_STEP_US = 0.55, 0.95
 """Its time to scan a prepared chunk, with half of the value channels and with all."""
 HEAD_PREPARE_START_US, KEYS_US, SQUARES_US = 6.0, 0.0055, 0.0016
 """The whole chip's time to prepare: to start, for each chunk of q and k, and for each value head's."""
+LONE_KEYS_US, LONE_SQUARES_US = 0.3, 0.17
+"""The last two for one multiprocessor, which latency limits rather than the memory's bandwidth."""
 HEAD_SPLIT_US, COMPOSE_US = 15.0, 1.4
 """What splitting adds to its time: the two further launches, and each map that a state passes through."""
 

@@ -98,26 +98,27 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
 def _per_head(
     call: KdaCall, plan: KdaHopperPlan, form: Form, tokens: Tokens, pass_: WorkspacePass, raw: list[TensorMap]
 ) -> list[Launch]:
-    problem, bounds, tables = call.problem, plan.bounds, _tables(call, plan.on_chip)
+    bounds, tables, operands = plan.bounds, _tables(call, plan.on_chip), call.scratch(torch.bfloat16)
     units, handed = bounds.multiprocessors, call.scratch(torch.float32, plan.states_offset)
-    boxes, rows = (
-        (plan.solve_parts * FACTOR_BYTES // (2 * CHUNK), CHUNK),
-        max(plan.keys_offset // (2 * CHUNK), 1),
+    shape = (max(plan.keys_offset // (2 * CHUNK), 1), CHUNK)
+    boxes = ((plan.solve_parts * FACTOR_BYTES // (2 * CHUNK), CHUNK), (CHUNK, CHUNK))
+    maps = (*raw, *(tensor_map(operands, shape, (CHUNK, 1), box) for box in boxes), *_token_maps(call))
+    prepared = (*raw, operands, tokens, call.sequences(), pass_, tables, form, int(plan.copies_keys))
+    scanned = (
+        *maps,
+        tokens,
+        call.outputs.out,
+        call.states(call.carry(plan.workspace)),
+        handed,
+        pass_,
+        tables,
+        form,
     )
-    maps = (
-        *raw,
-        *(tensor_map(call.scratch(torch.bfloat16), (rows, CHUNK), (CHUNK, 1), (n, CHUNK)) for n in boxes),
-    )
-    states = call.states(call.carry(plan.workspace))
-    scanned = (*maps, *_token_maps(call), tokens, call.outputs.out, states, handed, pass_, tables, form)
-    preparers = min((pass_.end - pass_.first) * problem.heads, HEAD_PREPARERS * units) * bounds.prepared
     return [
-        PER_HEAD_PREPARE(
-            preparers, *maps, tokens, call.sequences(), pass_, tables, form, int(plan.copies_keys)
-        ),
-        PER_HEAD(units, *scanned, 0),
+        PER_HEAD_PREPARE(HEAD_PREPARERS * units * bounds.prepared, *prepared),
+        PER_HEAD(units, *scanned, 0, int(bounds.prepared)),
         _compose(units * bounds.split.most, handed, tables),
-        *[PER_HEAD(units, *scanned, 1)] * bounds.split.most,
+        *[PER_HEAD(units, *scanned, 1, 0)] * bounds.split.most,
     ]
 
 

@@ -30,6 +30,7 @@ FUSED_STEP_US, HEAD_PREPARE_START_US = (
     tl.constexpr(costs.HEAD_PREPARE_START_US),
 )
 KEYS_US, SQUARES_US = tl.constexpr(costs.KEYS_US), tl.constexpr(costs.SQUARES_US)
+LONE_KEYS_US, LONE_SQUARES_US = tl.constexpr(costs.LONE_KEYS_US), tl.constexpr(costs.LONE_SQUARES_US)
 HEAD_SPLIT_US, COMPOSE_US = tl.constexpr(costs.HEAD_SPLIT_US), tl.constexpr(costs.COMPOSE_US)
 FEWEST_STEPS, PREPARERS = tl.constexpr(costs.FEWEST_STEPS), tl.constexpr(costs.PREPARERS)
 RING_SLACK, ANY_LENGTH = tl.constexpr(costs.RING_SLACK), tl.constexpr(costs.ANY_LENGTH)
@@ -190,7 +191,7 @@ def on_chip_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bounds
     steps = tl.maximum(
         tl.cdiv(load.chunks, tl.cast(bounds.multiprocessors, tl.int32)), tl.minimum(load.longest, width)
     )
-    return share_out(tables, load, steps, tl.cast(2, tl.int32), tl.cast(0, tl.int32), bounds)
+    return share_out(tables, load, steps, tl.cast(2, tl.int32), tl.cast(0, tl.int32), bounds, False)
 
 
 @triton.jit
@@ -199,14 +200,22 @@ def per_head_workers(
 ) -> Workers:
     """The fastest of three: a CTA for each worker, two that each take half of the values, or a split.
 
-    In the first, a CTA prepares its own chunks. For the others, the whole chip prepares them first.
+    In the first, a CTA prepares its own chunks. For the others, `kda_per_head_prepare` does.
     """
     units, longest = tl.cast(bounds.multiprocessors, tl.int32), tl.minimum(load.longest, width)
     steps = tl.maximum(tl.cdiv(load.chunks, units), longest)
     half_steps = tl.maximum(tl.cdiv(load.chunks, units // 2), longest)
     prepared = load.chunks - (FEWEST_STEPS - 1) * load.segments
     prepare_us = HEAD_PREPARE_START_US + prepared * (KEYS_US / group + SQUARES_US)
-    fused_us, halves_us = steps * FUSED_STEP_US, prepare_us + half_steps * HEAD_HALF_STEP_US
+    scan_us, spare = (
+        half_steps * HEAD_HALF_STEP_US,
+        units - 2 * tl.cdiv(load.chunks, tl.maximum(half_steps, 1)),
+    )
+    # The spare multiprocessors can prepare beside the scan. The longest sequence may be the last they reach.
+    spare_us = prepared * (LONE_KEYS_US / group + LONE_SQUARES_US) / tl.maximum(spare, 1)
+    late_us = spare_us * (1 - longest / tl.maximum(width, 1))
+    beside_us = tl.where(spare > 0, HEAD_PREPARE_START_US + tl.maximum(late_us + scan_us, spare_us), NEVER)
+    fused_us, halves_us = steps * FUSED_STEP_US, tl.minimum(prepare_us + scan_us, beside_us)
     halves = clamp(tl.where(halves_us < fused_us, 1, 2), bounds.halves)
     steps, whole_us = tl.where(halves == 1, half_steps, steps), tl.where(halves == 1, halves_us, fused_us)
     # If every head is cut alike, those of a group read the same q and k at the same time, from L2.
@@ -223,7 +232,8 @@ def per_head_workers(
     if split != 0:
         cuts = 1 + tl.argmin(us, 0)
         steps, halves = tl.cdiv(width, cuts + 1), tl.where(4 * cuts * heads <= units, 1, 2)
-    return share_out(tables, load, steps, halves, split, bounds, tl.where(split != 0, heads, 1))
+    beside = (halves == 1) & (split == 0) & (halves_us == beside_us)
+    return share_out(tables, load, steps, halves, split, bounds, beside, tl.where(split != 0, heads, 1))
 
 
 @triton.jit
@@ -248,7 +258,7 @@ def streamed_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bound
     split = clamp(split.to(tl.int32), bounds.split)
     total = clamp(tl.where(split != 0, units // 4, best // 2), bounds.workers)
     half_count = clamp(tl.where(split != 0, 1, best % 2 + 1), bounds.halves)
-    return share_out(tables, load, tl.cdiv(load.chunks, total), half_count, split, bounds)
+    return share_out(tables, load, tl.cdiv(load.chunks, total), half_count, split, bounds, split == 0)
 
 
 @triton.jit
@@ -267,12 +277,16 @@ def share_out(
     halves: tl.tensor,
     split: tl.tensor,
     bounds: Bounds,
+    beside: tl.tensor,
     pieces: tl.tensor = 1,
 ) -> Workers:
-    """Cuts the line into equal `pieces`, and each into shares of `steps`, so that no worker is empty."""
+    """Cuts the line into equal `pieces`, and each into shares of `steps`, so that no worker is empty.
+
+    `beside` says whether preparation runs beside the scan.
+    """
     parts = tl.cdiv(load.chunks // pieces, tl.maximum(steps, 1))
     total = pieces * parts
-    vacated = tl.where(split != 0, 0, total * (3 - halves))
+    vacated = tl.where(beside, total * (3 - halves), 0)
     under_way = (
         PREPARERS * tl.maximum(tl.cast(bounds.multiprocessors, tl.int32) - vacated, 0) // tl.maximum(total, 1)
     )

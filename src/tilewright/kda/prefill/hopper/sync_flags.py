@@ -2,7 +2,7 @@
 
 A CTA only ever waits for one that is already running, so none can starve, whatever else shares the GPU:
 
-- A streamed scan waits for chunks. It is launched only once every CTA of preparation has started.
+- A scan may wait for prepared chunks. It is launched only once every CTA of preparation has started.
 - Any scan waits for a state from the worker before its own. Workers are drawn in order, by CTAs that run.
 - Preparation waits for room in a worker's ring, but only while that worker runs and waits for no state.
   Work indices are drawn in order, so the earliest that is unprepared never waits for a later one.
@@ -10,7 +10,7 @@ A CTA only ever waits for one that is already running, so none can starve, whate
 A chunk and a handed state are published with a release, and taken with an acquire. Two orderings have no
 such pair:
 
-- The streamed scan reads its table, the cleared flags and the call's inputs before any `griddepcontrol.wait`.
+- Such a scan reads its table, the cleared flags and the call's inputs before any `griddepcontrol.wait`.
   But every CTA of preparation waits before it launches its dependents. So before a scanning CTA starts,
   `kda_schedule` and all earlier work in the stream have completed, and their writes have been performed.
   The scan's first access is an acquire, so no later load is served by an older line of its L1.
@@ -42,9 +42,15 @@ sequence, and `OVERSHOT` whether any of its tokens has `beta |k|^2` past 1. `LIM
 first step that has no room in the ring yet, or 0 if nobody is to wait for it.
 """
 PREPARED = tl.constexpr(plan.SYNC_WORDS)
-"""The offset of a flag for each step of each worker: 0 until its chunk is prepared, and then its place."""
+"""The offset of a flag for each step of each worker: 0 until its chunk is prepared, and then its place.
+
+With a gate for each head, the flags are those of `per_head.scratch.flag_of` instead.
+"""
 IN_RING, IN_OWN_PLACE = tl.constexpr(1), tl.constexpr(2)
 
+DRAW = tl.constexpr("""{ .reg .pred p; .reg .b32 t; mov.b32 t, %tid.x; setp.lt.u32 p, t, $2; mov.b32 $0, 0;
+@p atom.relaxed.gpu.global.inc.u32 $0, [$1], 0x7fffffff; }""")
+"""ptxas would turn an `add` into a sum over the warp, which waits for it at once."""
 READ_LIMITS = tl.constexpr("""{ .reg .pred p; .reg .b32 t; mov.b32 t, %tid.x; setp.lt.u32 p, t, 32;
 mov.b64 $0, 0; @p ld.relaxed.gpu.global.b64 $0, [$1]; }""")
 SIGNAL = tl.constexpr("""{ .reg .pred p; .reg .b32 t; mov.b32 t, %tid.x; and.b32 t, t, 127;
@@ -60,6 +66,25 @@ class Outlook(NamedTuple):
 
     prepared: gl.tensor
     in_ring: gl.tensor
+
+
+@gluon.jit
+def leaves_multiprocessor(sync_flags: gl.tensor, vacated: gl.tensor, CTAS_EACH: gl.constexpr) -> gl.tensor:
+    """Whether a CTA of preparation is to end at once, and so make room for the scan."""
+    multiprocessor = gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], gl.int32, is_pure=True, pack=1)
+    leaves = multiprocessor < vacated
+    if leaves:
+        # Beside other kernels, every CTA could start where it should leave.
+        most_leavers = (gl.num_programs(0) + CTAS_EACH * vacated) // 2
+        leaves = gl.atomic_add(sync_flags + LEAVERS, 1, sem="relaxed") < most_leavers
+    return leaves
+
+
+@gluon.jit
+def draw_work_index(sync_flags: gl.tensor, wanted: gl.tensor) -> gl.tensor:
+    """Only the first thread gets it, and none waits until it is used."""
+    arguments = [sync_flags + NEXT_WORK_INDEX, gl.cast(wanted, gl.int32)]
+    return gl.inline_asm_elementwise(DRAW, "=&r,l,r", arguments, gl.int32, False, 1)
 
 
 @gluon.jit

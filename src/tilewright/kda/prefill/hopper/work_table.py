@@ -43,7 +43,7 @@ WHOLE, OPEN, MAP, CLOSE = (tl.constexpr(phase.value) for phase in Phase)
 ENTRY_WORDS = tl.constexpr(plan.ENTRY_WORDS)
 HEAD, BATCH, START, KEY_START, ROWS, WORKER, STEP, OWN_PLACE, RING_PLACE = (tl.constexpr(n) for n in range(9))
 """The words of a step's entry. `ROWS` counts to the end of the segment. The places are where a streamed
-chunk's operands can go in scratch."""
+chunk's operands can go in scratch. With a gate for each head, `OWN_PLACE` is its chunk index in the pass."""
 HALFWAY, SEQUENCE, SLOT, LENGTH, DONE, FOLLOWING, FLAGS = (tl.constexpr(n) for n in range(9, 16))
 """`HALFWAY` says whether the state is wanted in the middle of the chunk. The rest are as in `WorkerSegment`
 and `Segment`."""
@@ -88,7 +88,7 @@ class Workers(NamedTuple):
     """The halves of the value channels in one scanning CTA. One takes twice the CTAs, and steps faster."""
     split: tl.tensor
     vacated: tl.tensor
-    """The multiprocessors that preparation leaves to the scan. A split scan follows preparation instead."""
+    """The multiprocessors that preparation leaves to the scan, which are none if the scan follows it."""
     parts: tl.tensor
     """The workers that share a head if the line is cut between the heads, and otherwise all."""
     heads: tl.tensor
@@ -224,7 +224,7 @@ def fill_entries(
     key_start = tl.where(copies_keys != 0, segment.span.chunk_index * CHUNK + skipped, start)
     own, ring = index_of(workers, worker, step), index_of(workers, worker, step % workers.ring)
     if PER_HEAD:  # its preparation does not follow the table
-        own = (segment.span.chunk_index + skipped // CHUNK) * workers.heads + head
+        own = segment.span.chunk_index + skipped // CHUNK
     halfway = is_recorded(states, segment, done + CHUNK // 2)
     store_words(workers, index, HEAD, (head, segment.span.batch, start, key_start))
     store_words(workers, index, ROWS, (rows, worker, step, own))

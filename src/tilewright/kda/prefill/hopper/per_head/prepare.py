@@ -1,4 +1,4 @@
-"""Prepares all chunks ahead of the scan, for calls whose time is that of one long chain of steps.
+"""Prepares chunks ahead of the scan, for calls whose time is that of one long chain of steps.
 
 On the scan's own multiprocessor, preparation would make each step two thirds longer.
 """
@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from tilewright.kda.common.arguments import Tokens
 from tilewright.kda.common.gates import load_bias, load_log_rate, rate_of
 from tilewright.kda.common.segments import WorkspacePass
 from tilewright.kda.intra_chunk.slices import CHUNK, DIM, Form
+from tilewright.kda.prefill.hopper import costs
 from tilewright.kda.prefill.hopper.operands import WIDTH
 from tilewright.kda.prefill.hopper.per_head.gates import AT_ONCE, activate_batch, batch_indices, store_first
 from tilewright.kda.prefill.hopper.per_head.load import load_raw
-from tilewright.kda.prefill.hopper.per_head.scratch import OperandMaps, store_operands
+from tilewright.kda.prefill.hopper.per_head.scratch import flag_of, store_operands
 from tilewright.kda.prefill.hopper.per_head.squares import (
     decays_between,
     diagonal_of,
@@ -31,19 +32,21 @@ from tilewright.kda.prefill.hopper.per_head.stages import (
     allocate_head_stages,
     stage_at,
 )
+from tilewright.kda.prefill.hopper.sync_flags import draw_work_index, leaves_multiprocessor
 from tilewright.kda.prefill.hopper.work_table import Tables, is_prepared, load_workers
-from tilewright.primitives.gluon import barrier, reinterpret
+from tilewright.primitives.gluon import barrier, from_lane, reinterpret
 from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
 from tilewright.primitives.pipeline import state_at, wait
 from tilewright.primitives.strided import element
 from tilewright.primitives.varlen import Sequences, chunk_at
 from tilewright.primitives.warp_matrices import filled, gram, matrix_layout, read_shared
 
+PREPARERS = gl.constexpr(costs.HEAD_PREPARERS)
+
 
 class Work(NamedTuple):
     """One chunk of one head of q and k."""
 
-    index: gl.tensor
     chunk_index: gl.tensor
     """It counts from the first of the pass."""
     key_head: gl.tensor
@@ -56,8 +59,7 @@ class Work(NamedTuple):
 def kda_per_head_prepare(
     q_map: gl.tensor,
     k_map: gl.tensor,
-    factors_map: gl.tensor,
-    squares_map: gl.tensor,
+    scratch: gl.tensor,
     tokens: Tokens,
     sequences: Sequences,
     pass_: WorkspacePass,
@@ -68,39 +70,48 @@ def kda_per_head_prepare(
     """Stores the operands of every chunk and value head, on a persistent grid of CTAs of one warp.
 
     A CTA takes the products of a chunk of q and k once, and then solves each value head that shares them,
-    while TMA brings its next chunk.
+    while TMA brings its next chunk. Chunks are drawn in the order of their tokens.
     """
-    stages, maps = allocate_head_stages(factors_map, 1, 1), OperandMaps(factors_map, squares_map)
+    stages = allocate_head_stages(form, 1, 1)
     pdl_wait(True)
     pdl_launch_dependents(True)
-    if not is_prepared(load_workers(tables)):
+    workers, flags = load_workers(tables), tables.sync_flags
+    if not is_prepared(workers):
         return
-    work = find_work(tokens, sequences, pass_, gl.program_id(0))
+    if leaves_multiprocessor(flags, workers.vacated, PREPARERS):
+        return
+    work = find_work(tokens, sequences, pass_, flags, draw_work_index(flags, True))
     stage, count = stage_at(stages, gl.to_tensor(0)), gl.to_tensor(0)
     fetch(q_map, k_map, stages, work, copies_keys)
     while work.rows > 0:
         gates = load_gates(tokens, work, work.key_head * tokens.group.to(gl.int32))
-        following = find_work(tokens, sequences, pass_, work.index + gl.num_programs(0))
         wait(stages.loaded, state_at(stages.loaded, count))
+        drawing = draw_work_index(flags, True)
         raw = reinterpret(stage.raw, tokens.k.data.dtype.element_ty, [2 * CHUNK, DIM], RAW)
         qq, qk, kk = take_products(raw, work.rows)
+        following = find_work(tokens, sequences, pass_, flags, drawing)
         fetch(q_map, k_map, stages, following, copies_keys)
-        solve_group(stage, maps, tokens, form, work, gates, (qk, kk), (diagonal_of(qq), diagonal_of(kk)))
+        solve_group(stage, scratch, tokens, form, work, gates, (qk, kk), (diagonal_of(qq), diagonal_of(kk)))
+        barrier()
+        gl.atomic_xchg(flag_of(flags, pass_, work.key_head, work.chunk_index), 1, sem="release")
         work, count = following, count + 1
-    tma.store_wait(0)
 
 
 @gluon.jit
-def find_work(tokens: Tokens, sequences: Sequences, pass_: WorkspacePass, index: gl.tensor) -> Work:
-    """The CTA's first work from `index` on that has rows. If there is none, the result has none."""
+def find_work(
+    tokens: Tokens, sequences: Sequences, pass_: WorkspacePass, flags: gl.tensor, drawing: gl.tensor
+) -> Work:
+    """The work that was drawn, or else the next that has rows. Past the last, the result has none."""
     key_heads, zero = tokens.heads.to(gl.int32) // tokens.group.to(gl.int32), gl.to_tensor(0)
-    work = Work(zero, zero, zero, zero, zero, zero)
+    work, index = Work(zero, zero, zero, zero, zero), from_lane(drawing, 0)
     while (work.rows <= 0) & (index // key_heads < pass_.end - pass_.first):
         span, present = chunk_at(sequences, pass_.first + index // key_heads, CHUNK)
         batch, start = span.batch.to(gl.int32), span.start.to(gl.int32)
         rows = gl.where(present, span.end - span.start, 0).to(gl.int32)
-        work = Work(index, index // key_heads, index % key_heads, batch, start, rows)
-        index += gl.num_programs(0)
+        work = Work(index // key_heads, index % key_heads, batch, start, rows)
+        if rows <= 0:  # with boundaries that are out of order, a scan may wait for it all the same
+            gl.store(flag_of(flags, pass_, work.key_head, work.chunk_index), 1)
+            index = from_lane(draw_work_index(flags, True), 0)
     return work
 
 
@@ -125,7 +136,7 @@ def load_gates(tokens: Tokens, work: Work, first: gl.tensor) -> gl.tuple:
 @gluon.jit
 def solve_group(
     stage: HeadStage,
-    maps: OperandMaps,
+    scratch: gl.tensor,
     tokens: Tokens,
     form: Form,
     work: Work,
@@ -141,12 +152,10 @@ def solve_group(
         if first + AT_ONCE < end:
             gates = load_gates(tokens, work, first + AT_ONCE)
         for head in range(first, gl.minimum(first + AT_ONCE, end)):
-            tma.store_wait(0)
-            barrier()
             batch = store_first(batch, stage)
             store_squares(stage, tokens, form, squares, norms, decays_between(stage, LAYOUT))
             precise = solve_chunk(stage, form)
-            store_operands(maps, work.chunk_index * tokens.heads.to(gl.int32) + head, stage, form, precise)
+            store_operands(scratch, work.chunk_index * tokens.heads.to(gl.int32) + head, stage, form, precise)
 
 
 @gluon.jit

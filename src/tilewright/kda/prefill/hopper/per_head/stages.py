@@ -5,16 +5,18 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.kda.intra_chunk.slices import CHUNK, DIM
+from tilewright.kda.intra_chunk.slices import CHUNK, DIM, Form
 from tilewright.kda.intra_chunk.spans import SQUARE
+from tilewright.kda.prefill.hopper import plan
 from tilewright.kda.prefill.hopper.operands import FLAT, SWIZZLED
 from tilewright.primitives.gluon import reinterpret
-from tilewright.primitives.pipeline import allocate_barriers, allocate_stages, state_at
+from tilewright.primitives.pipeline import allocate_barriers, state_at
 
 STAGES = gl.constexpr(7)
 BARRIERS = gl.constexpr(8)
 """The length of the rings `loaded` and `multiplied`. It is even, so a warp that takes every other chunk sees
 all phases of its barriers. One that skipped a phase could mistake the phase before it for its own."""
+FACTOR_ROWS = gl.constexpr(plan.FACTOR_BYTES // (2 * CHUNK.value))
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 """One token in each lane of a lone warp."""
 RAW = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
@@ -50,7 +52,7 @@ class HeadStage(NamedTuple):
     solve_rest: gl.shared_memory_descriptor
     """What rounding took from either. Only a chunk that overshoots uses it."""
     factors: gl.shared_memory_descriptor
-    """The box in which TMA moves the next five vectors."""
+    """The next five vectors, as the rows of bf16 in which they travel through scratch."""
     recall: gl.shared_memory_descriptor
     read: gl.shared_memory_descriptor
     write: gl.shared_memory_descriptor
@@ -65,13 +67,14 @@ class HeadStage(NamedTuple):
 
 
 @gluon.jit
-def allocate_head_stages(factors_map: gl.tensor, STAGES: gl.constexpr, BARRIERS: gl.constexpr) -> HeadStages:
+def allocate_head_stages(form: Form, STAGES: gl.constexpr, BARRIERS: gl.constexpr) -> HeadStages:
+    ROWS: gl.constexpr = form.SOLVE_PARTS * FACTOR_ROWS
     return HeadStages(
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, 2 * CHUNK, DIM], RAW),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], SWIZZLED),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], SWIZZLED),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], SWIZZLED),
-        allocate_stages(factors_map, STAGES),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, ROWS, CHUNK], SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
         gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),
         gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], FLAT),

@@ -12,16 +12,13 @@ from triton.experimental.gluon import language as gl
 from tilewright.kda.intra_chunk.inputs import Window
 from tilewright.kda.prefill.hopper import costs
 from tilewright.kda.prefill.hopper.operands import FLAT
-from tilewright.kda.prefill.hopper.sync_flags import LEAVERS, NEXT_WORK_INDEX
+from tilewright.kda.prefill.hopper.sync_flags import NEXT_WORK_INDEX, draw_work_index, leaves_multiprocessor
 from tilewright.kda.prefill.hopper.work_table import BATCH, ENTRY_WORDS, HEAD, KEY_START, ROWS, START, Workers
 from tilewright.primitives.gluon import from_lane
 
 PREPARERS = gl.constexpr(costs.PREPARERS)
 THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
-DRAW = gl.constexpr("""{ .reg .pred p; .reg .b32 t; mov.b32 t, %tid.x; setp.lt.u32 p, t, $2; mov.b32 $0, 0;
-@p atom.relaxed.gpu.global.inc.u32 $0, [$1], 0x7fffffff; }""")
-"""ptxas would turn an `add` into a sum over the warp, which waits for it at once."""
 READ_ENTRY = gl.constexpr("""{ .reg .b32 t; .reg .b64 a; mov.b32 t, %laneid; and.b32 t, t, 15;
 mad.wide.u32 a, t, 4, $1; ld.global.cg.b32 $0, [a]; }""")
 
@@ -38,25 +35,16 @@ class WorkItem(NamedTuple):
 @gluon.jit
 def first_work_index(workers: Workers) -> gl.tensor:
     """Draws a CTA's first work index, or one past the last if it leaves its multiprocessor to the scan."""
-    multiprocessor = gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], gl.int32, is_pure=True, pack=1)
-    leaves, work_index = multiprocessor < workers.vacated, workers.entries
-    if leaves:
-        # Beside other kernels, every CTA could start where it should leave.
-        most_leavers = (gl.num_programs(0) + PREPARERS * workers.vacated) // 2
-        leaves = gl.atomic_add(workers.sync_flags + LEAVERS, 1, sem="relaxed") < most_leavers
-    if not leaves:
+    work_index = workers.entries
+    if not leaves_multiprocessor(workers.sync_flags, workers.vacated, PREPARERS):
         work_index = gl.atomic_add(workers.sync_flags + NEXT_WORK_INDEX, 1, sem="relaxed")
     return work_index
 
 
 @gluon.jit
 def draw_after(item: WorkItem, workers: Workers) -> gl.tensor:
-    """Draws the work index that follows an item.
-
-    Only the first thread gets it, and none waits until it is used.
-    """
-    arguments = [workers.sync_flags + NEXT_WORK_INDEX, item.exists.to(gl.int32)]
-    return gl.inline_asm_elementwise(DRAW, "=&r,l,r", arguments, gl.int32, False, 1)
+    """Draws the work index that follows an item, for the first thread."""
+    return draw_work_index(workers.sync_flags, item.exists)
 
 
 @gluon.jit
