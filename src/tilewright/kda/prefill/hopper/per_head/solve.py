@@ -17,7 +17,6 @@ from tilewright.kda.prefill.hopper.transfers import first_value_row, load_values
 from tilewright.kda.prefill.hopper.work_table import (
     Duty,
     Workers,
-    WorkerSegment,
     is_prepared,
     own_place,
     segment_from,
@@ -44,46 +43,49 @@ def solve_or_fetch(
     count: gl.tensor,
 ) -> None:
     """Takes every other chunk of the worker, from the `count`-th."""
+    if is_prepared(workers):
+        fetch_alternately(pipeline, source, workers, duty, form, count)
+    else:
+        solve_alternately(pipeline, workers, duty, form, count)
+
+
+@gluon.jit
+def solve_alternately(
+    pipeline: ScanPipeline, workers: Workers, duty: Duty, form: Form, count: gl.tensor
+) -> None:
     step, end, multiplied = gl.to_tensor(0), gl.to_tensor(0), pipeline.operands.multiplied
     while step < workers.steps:
-        segment, chunk_index = segment_from(workers, duty, step), own_place(workers, duty, step)
-        first, step, end = end, segment.following, end + segment.chunks
-        outlook = Outlook(gl.cast(0, gl.uint32), gl.cast(0, gl.uint32))
+        segment = segment_from(workers, duty, step)
+        step, end = segment.following, end + segment.chunks
         while count < end:
-            if is_prepared(workers):
-                outlook = fetch(
-                    pipeline, count, source, workers, duty, form, segment, chunk_index, count - first, outlook
-                )
-                wait(multiplied, state_at(multiplied, count))
-            else:
-                wait(multiplied, state_at(multiplied, count))
-                solve_chunk(stage_at(pipeline.operands, count), form)
-                fence_async_shared()  # also for what the products' warpgroup stored
+            wait(multiplied, state_at(multiplied, count))
+            solve_chunk(stage_at(pipeline.operands, count), form)
+            fence_async_shared()  # also for what the products' warpgroup stored
             arrive(pipeline.full, state_at(pipeline.full, count))
             count += 2
 
 
 @gluon.jit
-def fetch(
-    pipeline: ScanPipeline,
-    count: gl.tensor,
-    source: Prepared,
-    workers: Workers,
-    duty: Duty,
-    form: Form,
-    segment: WorkerSegment,
-    first_index: gl.tensor,
-    n: gl.tensor,
-    outlook: Outlook,
-) -> Outlook:
-    """Starts to load v and the operands of the segment's `n`-th chunk. The `outlook` is two chunks old."""
+def fetch_alternately(
+    pipeline: ScanPipeline, source: Prepared, workers: Workers, duty: Duty, form: Form, count: gl.tensor
+) -> None:
+    """Loads each chunk's v and its operands. q and k arrive through the products' warpgroup."""
     BYTES: gl.constexpr = place_bytes(form.SOLVE_PARTS)
-    state, row = state_at(pipeline.full, count), first_value_row(duty, segment) + n * CHUNK
-    full = pipeline.full.index(state.stage)
-    wait(pipeline.empty, PipelineState(state.stage, 1 - state.phase))
-    load_values(pipeline, count, source.v_map, full, workers, duty, segment, row, BYTES)
-    flag = flag_of(workers.sync_flags, source.pass_, segment.head // source.group, first_index + n)
-    outlook = await_chunk(Outlook(outlook.prepared >> 1, outlook.in_ring), flag, segment.chunks - 1 - n)
-    place = (first_index + n) * workers.heads.to(gl.int32) + segment.head
-    load_operands(source.maps, place, stage_at(pipeline.operands, count), form, full)
-    return outlook
+    step, end, multiplied = gl.to_tensor(0), gl.to_tensor(0), pipeline.operands.multiplied
+    while step < workers.steps:
+        segment, first_index = segment_from(workers, duty, step), own_place(workers, duty, step)
+        flags = flag_of(workers.sync_flags, source.pass_, segment.head // source.group, first_index)
+        first, step, end = end, segment.following, end + segment.chunks
+        outlook = Outlook(gl.cast(0, gl.uint32), gl.cast(0, gl.uint32))
+        while count < end:
+            state, n = state_at(pipeline.full, count), count - first
+            full, row = pipeline.full.index(state.stage), first_value_row(duty, segment) + n * CHUNK
+            wait(pipeline.empty, PipelineState(state.stage, 1 - state.phase))
+            load_values(pipeline, count, source.v_map, full, workers, duty, segment, row, BYTES)
+            skipped = Outlook(outlook.prepared >> 1, outlook.in_ring)  # past the other warp's chunk
+            outlook = await_chunk(skipped, flags + n, end - 1 - count)
+            place = (first_index + n) * workers.heads.to(gl.int32) + segment.head
+            load_operands(source.maps, place, stage_at(pipeline.operands, count), form, full)
+            wait(multiplied, state_at(multiplied, count))
+            arrive(pipeline.full, state)
+            count += 2
