@@ -7,6 +7,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from tilewright.kda.common.workspace import SCRATCH_BUDGET, size_class
 from tilewright.kda.dispatch import DECODE, PREFILL, describe
 from tilewright.kda.prefill.hopper.plan import STATE_BYTES, TABLE_BUDGET
 from tilewright.kda.problem import KdaInputs, KdaOptions
@@ -120,3 +121,9 @@ def test_the_tables_keep_within_their_budget(tokens, heads, sequences, multiproc
     assert plan.on_chip.sync_flags - plan.states_offset == 2 * STATE_BYTES * multiprocessors
     assert plan.scratch_bytes - plan.on_chip.sync_flags <= TABLE_BUDGET
     assert plan.scratch_bytes <= 1 << 30
+
+
+def test_scratch_is_allocated_in_few_sizes_that_hold_it_and_keep_the_budget():
+    assert {size_class(n << 20) for n in range(257, 321)} == {320 << 20}
+    for needed in (0, 1, 5, 1000, 3 << 20, 900 << 20, SCRATCH_BUDGET):
+        assert needed <= size_class(needed) <= min(1.25 * needed, SCRATCH_BUDGET)

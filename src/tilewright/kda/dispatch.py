@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.kda.check import check
+from tilewright.kda.common.workspace import size_class
 from tilewright.kda.decode import plan as decode
 from tilewright.kda.prefill.ampere_blackwell.plan import AMPERE, BLACKWELL
 from tilewright.kda.prefill.hopper import plan as hopper
@@ -123,7 +124,7 @@ def _make_runner(selection: Selection) -> Runner:
     problem, plan = selection.problem, selection.plan
     if selection.backend is pytorch.BACKEND:
         return lambda inputs, outputs: pytorch_launch.run(problem, plan, inputs, Outputs._make(outputs))
-    program, scratch_bytes = selection.link(), plan.scratch_bytes
+    program, scratch_bytes = selection.link(), size_class(plan.scratch_bytes)
     handed_over = ["out", "snapshot_states", *["initial_state"] * problem.pooled]
     written = [KdaInputs._fields.index(name) for name in handed_over if getattr(problem.specs, name)]
 

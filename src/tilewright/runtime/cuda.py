@@ -28,6 +28,7 @@ SCRATCH_POINTERS = 2
 """Triton ends every kernel's parameters with these. No kernel here asks for its scratch, so they are null."""
 SPARE_POINTERS = 4
 """Further null pointers, in case a later Triton ends its parameters with more."""
+NULL = bytes(8)
 
 RAW_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 """The unsigned `CUtensorMapDataType` of each element size. A plain copy needs to know no more."""
@@ -95,17 +96,16 @@ class Program:
         self._fill = struct.Struct(f"{len(self._places)}Q").pack_into
         self._descriptors: dict[tuple[Any, ...], Descriptor] = {}
         self._launches = []
-        self._values = []  # owns the memory that `_launches` points to
+        self._scalars = []  # owns the memory that `_launches` points to
         for launch, args, binary in zip(launches, arguments, binaries, strict=True):
             values = list(self._lay_out(args, binary))
             function = _load(binary, device.index)
-            if not _takes(function, tuple(map(ctypes.sizeof, values))):
+            if not _takes(function, tuple(memoryview(x).nbytes for x in values)):
                 raise UnsupportedLaunch(f"{binary.name} takes other parameters than expected")
-            values += [c_void_p()] * SPARE_POINTERS
-            table = (c_void_p * len(values))(*map(ctypes.addressof, values))
+            table, scalars = tabulate([*values, *[NULL] * SPARE_POINTERS])
             config = _configure(launch.programs, binary)
             self._launches.append((config, byref(config), c_void_p.from_param(function), table))
-            self._values.append(values)
+            self._scalars.append(scalars)
         self._lock = threading.Lock()  # the tables are shared, and ctypes lets other threads run
 
     def __call__(self, tensors: Sequence[Any]) -> None:
@@ -134,7 +134,7 @@ class Program:
                 _check(status)
 
     def _lay_out(self, args: list[Any], binary: CompiledKernel) -> Iterator[Any]:
-        """A C value for each of the kernel's parameters."""
+        """For each of the kernel's parameters, its bytes, or the C value in which a call changes it."""
         encodings = iter(getattr(binary.metadata, "tensordesc_meta", None) or ())
         for arg in args:
             if isinstance(arg, Buffer):
@@ -146,10 +146,24 @@ class Program:
                 if key not in self._descriptors:
                     self._descriptors[key] = Descriptor(arg, encoding)
                 yield self._descriptors[key].words
-                yield from (*map(c_int32, arg.shape), *map(c_int64, arg.strides))
+                yield from (bytes(x) for x in (*map(c_int32, arg.shape), *map(c_int64, arg.strides)))
             else:
-                yield c_float(arg) if isinstance(arg, float) else c_int64(arg)
-        yield from [c_void_p()] * SCRATCH_POINTERS
+                yield bytes(c_float(arg) if isinstance(arg, float) else c_int64(arg))
+        yield from [NULL] * SCRATCH_POINTERS
+
+
+def tabulate(values: list[Any]) -> tuple[Any, Any]:
+    """A table of pointers to the parameters, and the one buffer into which those given as bytes are copied.
+
+    A server has a program for nearly every batch. With an object for each parameter, one would take 60 KB.
+    """
+    words = b"".join(x.ljust(len(NULL), b"\0") if isinstance(x, bytes) else NULL for x in values)
+    scalars = (c_uint64 * len(values)).from_buffer_copy(words)
+    first = ctypes.addressof(scalars)
+    pointers = (
+        first + n * len(NULL) if isinstance(x, bytes) else ctypes.addressof(x) for n, x in enumerate(values)
+    )
+    return (c_void_p * len(values))(*pointers), scalars
 
 
 def _configure(programs: int, binary: CompiledKernel) -> LaunchConfig:

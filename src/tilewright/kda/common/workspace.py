@@ -9,7 +9,7 @@ state over, so a border changes no bit of a sequence that is scanned whole.
 from dataclasses import dataclass
 
 from tilewright.kda.problem import KdaProblem
-from tilewright.runtime.tensors import cdiv
+from tilewright.runtime.tensors import cdiv, round_up
 
 SCRATCH_BUDGET = (1 << 30) - (8 << 20)
 """1 GiB, less room for the allocator's rounding."""
@@ -27,6 +27,15 @@ class Workspace:
 
     def ranges(self) -> list[tuple[int, int]]:
         return [(first, min(first + self.width, self.chunks)) for first in range(0, self.chunks, self.width)]
+
+
+def size_class(scratch_bytes: int) -> int:
+    """The bytes to allocate: one of four sizes in each octave, within the budget.
+
+    A server's batches differ a little in size, and PyTorch would reserve a new block for each new largest.
+    """
+    rounded = round_up(scratch_bytes, max((1 << scratch_bytes.bit_length()) // 8, 1))
+    return min(rounded, max(scratch_bytes, SCRATCH_BUDGET))
 
 
 def count_chunks(problem: KdaProblem, block: int) -> int:
