@@ -90,6 +90,17 @@ def test_a_schedule_that_splits_no_sequence_changes_no_bit(force, kind):
 
 
 @pytest.mark.memcheck
+@pytest.mark.parametrize("group", [2, 3, 9])
+def test_heads_that_share_q_and_k_get_the_same_bits_whoever_prepares_them(force, group):
+    case = raw_case(LENGTHS, heads=2 * group)
+    case |= {name: case[name][:, :, :2] for name in "qk"}
+    force(cutoff=ANY_LENGTH, multiprocessors=7)
+    assert_right(case, want := run(case, "hopper"))
+    force(workers=20, halves=1)
+    assert_identical(run(case, "hopper"), want)
+
+
+@pytest.mark.memcheck
 @pytest.mark.parametrize("several_passes", [False, True])
 def test_on_the_chip_a_ragged_batch_records_its_states_and_updates_its_pool(
     force, scratch_budget, several_passes
@@ -172,7 +183,12 @@ def test_a_split_sequence_is_scanned_in_turn_from_the_first_part_that_overshoots
 @pytest.mark.memcheck
 @pytest.mark.parametrize(
     "choices",
-    [{"workers": 7}, {"workers": 7, "split": True}, {"cutoff": ANY_LENGTH, "multiprocessors": 7}],
+    [
+        {"workers": 7},
+        {"workers": 7, "halves": 1},
+        {"workers": 7, "split": True},
+        {"cutoff": ANY_LENGTH, "multiprocessors": 7},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(

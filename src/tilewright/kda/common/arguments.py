@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tilewright.kda.common.gates import Betas, Gates
 from tilewright.kda.common.segments import WorkspacePass
-from tilewright.kda.common.states import Carry, Pitches, Records, Rows, Snapshots, StateArray, States
+from tilewright.kda.common.states import Carry, Pitches, Records, SnapshotRows, Snapshots, StateArray, States
 from tilewright.kda.common.workspace import Workspace
 from tilewright.kda.problem import KdaInputs, KdaProblem, Outputs
 from tilewright.primitives.strided import Strided, strides_of
@@ -90,7 +90,7 @@ class KdaCall(NamedTuple):
             array = StateArray(inputs.snapshot_states, self._pitches(specs.snapshot_states))
             snapshots = Snapshots(array, inputs.snapshot_offsets)
             if specs.snapshot_indices is not None:
-                rows = Rows(inputs.snapshot_indices, specs.snapshot_states.shape[0])
+                rows = SnapshotRows(inputs.snapshot_indices, specs.snapshot_states.shape[0])
         if problem.history_spacing:
             array = StateArray(outputs.history, self._pitches())
             history = Records(array, outputs.first_entries, problem.history_entries, problem.history_spacing)

@@ -39,7 +39,7 @@ class Snapshots(NamedTuple):
     offsets: tl.tensor
 
 
-class Rows(NamedTuple):
+class SnapshotRows(NamedTuple):
     """Each sequence's row, in an array that has `total`."""
 
     indices: tl.tensor
@@ -69,7 +69,7 @@ class States(NamedTuple):
     has_initial: tl.tensor | None
     final: StateArray | None
     snapshots: Snapshots | None
-    snapshot_rows: Rows | None
+    snapshot_rows: SnapshotRows | None
     """It is apart from `snapshots`, since Triton 3.6 cannot compare a tuple that holds None with None."""
     history: Records | None
     carry: Carry | None

@@ -18,7 +18,7 @@ HEAD_PREPARERS = 8
 RING_SLACK, LONGEST_RING = 6, 32
 ANY_LENGTH = 1 << 30
 
-# Measured on an H100.
+# Measured on an H100, and those for a gate for each head on an H200.
 ON_CHIP_START_US, ON_CHIP_STEP_US = 14.0, 2.7
 """An on-chip worker's time to fill its pipeline, and to take a chunk."""
 FEWEST_STEPS = 4

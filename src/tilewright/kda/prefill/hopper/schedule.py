@@ -1,7 +1,5 @@
 """Chooses the schedules of a workspace pass from the real lengths, on the device, and fills their tables."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -10,6 +8,8 @@ from tilewright.kda.common.states import States
 from tilewright.kda.intra_chunk import plan as tuned
 from tilewright.kda.prefill.hopper import costs
 from tilewright.kda.prefill.hopper.costs import Bounds, Range
+from tilewright.kda.prefill.hopper.per_head.schedule import per_head_workers
+from tilewright.kda.prefill.hopper.shares import NEVER, Load, clamp, is_within, share_out
 from tilewright.kda.prefill.hopper.work_table import Line, Tables, Workers, fill_entries, store_workers
 from tilewright.primitives.pdl import pdl_launch_dependents
 from tilewright.primitives.varlen import Sequences, boundary, sequence_at
@@ -24,25 +24,7 @@ HALF_STEP_US, STEP_US = tl.constexpr(costs.HALF_STEP_US), tl.constexpr(costs.STE
 HALF_CHIP_US, CHIP_US = tl.constexpr(costs.HALF_CHIP_US), tl.constexpr(costs.CHIP_US)
 START_US, SCAN_MARGIN = tl.constexpr(costs.START_US), tl.constexpr(costs.SCAN_MARGIN)
 SPLIT_START_US, SPLIT_US = tl.constexpr(costs.SPLIT_START_US), tl.constexpr(costs.SPLIT_US)
-HEAD_HALF_STEP_US, HEAD_STEP_US = tl.constexpr(costs.HEAD_HALF_STEP_US), tl.constexpr(costs.HEAD_STEP_US)
-FUSED_STEP_US, HEAD_PREPARE_START_US = (
-    tl.constexpr(costs.FUSED_STEP_US),
-    tl.constexpr(costs.HEAD_PREPARE_START_US),
-)
-KEYS_US, SQUARES_US = tl.constexpr(costs.KEYS_US), tl.constexpr(costs.SQUARES_US)
-LONE_KEYS_US, LONE_SQUARES_US = tl.constexpr(costs.LONE_KEYS_US), tl.constexpr(costs.LONE_SQUARES_US)
-HEAD_SPLIT_US, COMPOSE_US = tl.constexpr(costs.HEAD_SPLIT_US), tl.constexpr(costs.COMPOSE_US)
-FEWEST_STEPS, PREPARERS = tl.constexpr(costs.FEWEST_STEPS), tl.constexpr(costs.PREPARERS)
-RING_SLACK, ANY_LENGTH = tl.constexpr(costs.RING_SLACK), tl.constexpr(costs.ANY_LENGTH)
-NEVER = tl.constexpr(1e30)
-
-
-class Load(NamedTuple):
-    """Some segments of a pass, over all heads."""
-
-    segments: tl.tensor
-    chunks: tl.tensor
-    longest: tl.tensor
+FEWEST_STEPS, ANY_LENGTH = tl.constexpr(costs.FEWEST_STEPS), tl.constexpr(costs.ANY_LENGTH)
 
 
 @triton.jit
@@ -195,48 +177,6 @@ def on_chip_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bounds
 
 
 @triton.jit
-def per_head_workers(
-    tables: Tables, width: tl.tensor, load: Load, bounds: Bounds, group: tl.tensor
-) -> Workers:
-    """The fastest of three: a CTA for each worker, two that each take half of the values, or a split.
-
-    In the first, a CTA prepares its own chunks. For the others, `kda_per_head_prepare` does.
-    """
-    units, longest = tl.cast(bounds.multiprocessors, tl.int32), tl.minimum(load.longest, width)
-    steps = tl.maximum(tl.cdiv(load.chunks, units), longest)
-    half_steps = tl.maximum(tl.cdiv(load.chunks, units // 2), longest)
-    prepared = load.chunks - (FEWEST_STEPS - 1) * load.segments
-    prepare_us = HEAD_PREPARE_START_US + prepared * (KEYS_US / group + SQUARES_US)
-    scan_us, spare = (
-        half_steps * HEAD_HALF_STEP_US,
-        units - 2 * tl.cdiv(load.chunks, tl.maximum(half_steps, 1)),
-    )
-    # The spare multiprocessors can prepare beside the scan. The longest sequence may be the last they reach.
-    spare_us = prepared * (LONE_KEYS_US / group + LONE_SQUARES_US) / tl.maximum(spare, 1)
-    late_us = spare_us * (1 - longest / tl.maximum(width, 1))
-    beside_us = tl.where(spare > 0, HEAD_PREPARE_START_US + tl.maximum(late_us + scan_us, spare_us), NEVER)
-    fused_us, halves_us = steps * FUSED_STEP_US, tl.minimum(prepare_us + scan_us, beside_us)
-    halves = clamp(tl.where(halves_us < fused_us, 1, 2), bounds.halves)
-    steps, whole_us = tl.where(halves == 1, half_steps, steps), tl.where(halves == 1, halves_us, fused_us)
-    # If every head is cut alike, those of a group read the same q and k at the same time, from L2.
-    in_step = tl.cdiv(width, tl.maximum(width // tl.maximum(steps, 1), 1))
-    steps = tl.where((group > 1) & (in_step > steps) & (in_step < 1.1 * steps), in_step, steps)
-
-    # A head in n parts takes at most 2 (n - 1) CTAs to open, and as many to close.
-    heads, parts = tables.heads.to(tl.int32), 2 + tl.arange(0, SIZE)
-    shares, ctas = tl.cdiv(width, parts), 2 * (parts - 1) * heads
-    step_us = tl.where(2 * ctas <= units, HEAD_HALF_STEP_US, HEAD_STEP_US) + HEAD_HALF_STEP_US
-    us = prepare_us + HEAD_SPLIT_US + shares * step_us + longest // tl.maximum(shares, 1) * COMPOSE_US
-    us = tl.where((ctas <= units) & (parts * heads >= bounds.workers.least), us, NEVER)
-    split = clamp((tl.min(us) < whole_us).to(tl.int32), bounds.split) * (2 * heads <= units)
-    if split != 0:
-        cuts = 1 + tl.argmin(us, 0)
-        steps, halves = tl.cdiv(width, cuts + 1), tl.where(4 * cuts * heads <= units, 1, 2)
-    beside = (halves == 1) & (split == 0) & (halves_us == beside_us)
-    return share_out(tables, load, steps, halves, split, bounds, beside, tl.where(split != 0, heads, 1))
-
-
-@triton.jit
 def streamed_workers(tables: Tables, width: tl.tensor, load: Load, bounds: Bounds) -> Workers:
     units = tl.cast(bounds.multiprocessors, tl.int32)
     workers = 1 + tl.arange(0, SIZE)[None, :]
@@ -267,54 +207,6 @@ def split_us(load: Load, multiprocessors: tl.tensor) -> tl.tensor:
     workers = multiprocessors / 4
     chunk_us = tl.maximum(PREPARE_US / multiprocessors + 2 * HALF_STEP_US / workers, SPLIT_US)
     return SPLIT_START_US + load.chunks * chunk_us + load.segments * STATE_US / workers
-
-
-@triton.jit
-def share_out(
-    tables: Tables,
-    load: Load,
-    steps: tl.tensor,
-    halves: tl.tensor,
-    split: tl.tensor,
-    bounds: Bounds,
-    beside: tl.tensor,
-    pieces: tl.tensor = 1,
-) -> Workers:
-    """Cuts the line into equal `pieces`, and each into shares of `steps`, so that no worker is empty.
-
-    `beside` says whether preparation runs beside the scan.
-    """
-    parts = tl.cdiv(load.chunks // pieces, tl.maximum(steps, 1))
-    total = pieces * parts
-    vacated = tl.where(beside, total * (3 - halves), 0)
-    under_way = (
-        PREPARERS * tl.maximum(tl.cast(bounds.multiprocessors, tl.int32) - vacated, 0) // tl.maximum(total, 1)
-    )
-    ring = tl.minimum(under_way + RING_SLACK, tl.cast(bounds.longest_ring, tl.int32))
-    return Workers(
-        total,
-        steps,
-        total * steps,
-        ring,
-        halves,
-        split,
-        vacated,
-        tl.maximum(parts, 1),
-        tables.heads,
-        tables.tokens,
-        tables.work_table,
-        tables.sync_flags,
-    )
-
-
-@triton.jit
-def is_within(x: tl.tensor, bounds: Range) -> tl.tensor:
-    return clamp(x, bounds) == x
-
-
-@triton.jit
-def clamp(x: tl.tensor, bounds: Range) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, tl.cast(bounds.least, tl.int32)), tl.cast(bounds.most, tl.int32))
 
 
 @triton.jit

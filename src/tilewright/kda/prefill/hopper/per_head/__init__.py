@@ -1,4 +1,4 @@
-"""The kernel for a gate for each head: a CTA prepares and scans in its own shared memory, on the raw q and k.
+"""The kernels for a gate for each head, which scan on the raw q and k.
 
 One decay for all channels commutes with the sum over them. So q and k stay as TMA brings them, and the decays
 and the norms scale only the small results. For a chunk that meets the state `S`, the scan computes

@@ -12,15 +12,15 @@ from tilewright.kda.intra_chunk.slices import CHUNK
 from tilewright.kda.prefill.hopper.per_head.stages import HeadStage
 
 AT_ONCE = gl.constexpr(4)
-BATCH = gl.constexpr(gl.BlockedLayout([AT_ONCE.value, 1], [1, 32], [1, 1], [0, 1]))
+BY_MEMBER = gl.constexpr(gl.BlockedLayout([AT_ONCE.value, 1], [1, 32], [1, 1], [0, 1]))
 
 
 @gluon.jit
 def batch_indices() -> tuple[gl.tensor, gl.tensor]:
     """The member of the batch and the token of the chunk, ready to broadcast."""
     member, token = (
-        gl.arange(0, AT_ONCE, gl.SliceLayout(1, BATCH)),
-        gl.arange(0, CHUNK, gl.SliceLayout(0, BATCH)),
+        gl.arange(0, AT_ONCE, gl.SliceLayout(1, BY_MEMBER)),
+        gl.arange(0, CHUNK, gl.SliceLayout(0, BY_MEMBER)),
     )
     return member[:, None], token[None, :]
 

@@ -1,4 +1,4 @@
-"""The producer warp. It loads q, k and v by TMA, and activates and sums the gates, one token in each lane.
+"""The producer warp. It loads q and k by TMA, and unless the chunks are prepared, v and the gates too.
 
 Each TMA instruction takes it 120 cycles or more, so it has little time for anything else.
 """
