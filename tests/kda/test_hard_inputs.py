@@ -13,6 +13,7 @@ from tests.support.cases import (
     assert_right,
     boundaries,
     dense,
+    oracle,
     raw_case,
     ready_case,
     rows,
@@ -59,13 +60,20 @@ def test_small_gates_survive_a_huge_one(backend, position):
 
 @pytest.mark.parametrize("resets", [1, 29])
 def test_a_small_gate_after_hard_resets_keeps_its_digits(backend, resets):
-    """One token writes and the rest only decay. So the last state, over the first, is that decay alone."""
+    """One token writes and the rest only decay. So the last state, over the first, is that decay alone.
+
+    KDA's channels differ, or all of a decayed key's would be rounded to bf16 in the same direction.
+    """
     case = ready_case([64], heads=1)
-    case["g"].fill_(-3e-3)[:, :resets] = -1e8
+    channels = torch.linspace(0.5, 1.5, 128, device=case["g"].device) if case["g"].ndim == 4 else 1
+    case["g"].fill_(-3e-3).mul_(channels)[:, :resets] = -1e8
     case["beta"][:, resets:] = 0
-    first, last = (run(rows(case, 0, end, None), backend)[1] for end in (resets, 64))
-    found = (last * first).sum() / first.square().sum()
-    assert found.log().item() / (64 - resets) == pytest.approx(-3e-3, rel=1e-2)
+
+    def log_decay_by(compute):
+        first, last = (compute(rows(case, 0, end, None))[1] for end in (resets, 64))
+        return ((last * first).sum() / first.square().sum()).log().item()
+
+    assert log_decay_by(lambda part: run(part, backend)) == pytest.approx(log_decay_by(oracle), rel=1e-2)
 
 
 def test_a_tiny_softplus_times_a_large_rate_still_decays(backend):

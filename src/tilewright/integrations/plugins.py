@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tilewright.kda.intra_chunk.plan import DIM
 from tilewright.runtime.log import logger
 
 MEASURED_FASTER = ("sm_90",)
@@ -103,6 +104,11 @@ class Plugin:
                 "The functions that it replaces look the same, so it runs"
             )
         return True
+
+    def may_run_gated_delta_net(self, *head_dims: int) -> bool:
+        """The portable kernels, which take other heads, have not been timed beside a host's own."""
+        tuned = all(dim == DIM for dim in head_dims)
+        return tuned or self.may_run_untimed(f"Gated DeltaNet with heads of other than {DIM} channels")
 
     def may_run_untimed(self, where: str) -> bool:
         """Whether the user has forced Tilewright onto a GPU or a layer where it has no measured gain."""

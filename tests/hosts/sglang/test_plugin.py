@@ -83,11 +83,15 @@ def test_the_first_prefill_needs_every_binary_that_a_later_one_can(model, make_s
     assert served <= warm
 
 
-def test_gated_delta_net_and_the_convolution_stay_stock_unless_forced(make_server, load_plugins, caplog):
+@pytest.mark.parametrize(("dim", "served"), [(128, True), (64, False)])
+def test_unless_forced_only_what_was_measured_faster_is_replaced(
+    dim, served, make_server, load_plugins, caplog
+):
     load_plugins(opt_in=True)
     make_server().build_backend()
-    assert "extend" not in vars(make_server("qwen").build_backend().kernel_dispatcher.extend_kernel)
-    assert "has not been measured faster on a server's Gated DeltaNet; TILEWRIGHT_SGLANG=force" in caplog.text
+    kernel = make_server("qwen", dim=dim).build_backend().kernel_dispatcher.extend_kernel
+    assert ("extend" in vars(kernel)) == served
+    assert ("heads of other than 128 channels; TILEWRIGHT_SGLANG=force" in caplog.text) != served
     assert all(x.resolve() is not kernels.convolve for x in plugin.KDA.convolutions + plugin.GDN.convolutions)
 
 

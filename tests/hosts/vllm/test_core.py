@@ -28,7 +28,6 @@ from tests.support.cases import assert_close, assert_identical
 from tilewright.integrations.vllm import core
 
 pytestmark = NEEDS_VLLM
-WITH_A_CORE = ["kimi_linear", "kimi_k3", "glm", "qwen"]
 CONVOLUTION = "vllm.model_executor.layers.mamba.ops.causal_conv1d._causal_conv1d_fwd_kernel"
 
 
@@ -69,7 +68,7 @@ def prompts(*lengths, slots=None, resumed=False, checkpoints=None):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        *((model, {}) for model in WITH_A_CORE),
+        *((model, {}) for model in MODULES),
         ("kimi_k3", {"state_dtype": "bfloat16", "drafts": 2}),
         ("qwen", {"linear_allow_neg_eigval": True}),
     ],
@@ -108,7 +107,7 @@ def test_the_convolutions_pool_may_be_stored_the_other_way_round(load_plugins, m
     assert_as_stock((got, layer.kv_cache[0].mT, layer.kv_cache[1]), (out, windows, states))
 
 
-@pytest.mark.parametrize("model", WITH_A_CORE)
+@pytest.mark.parametrize("model", MODULES)
 def test_a_prefill_neither_gathers_nor_scatters_nor_runs_the_hosts_convolution(
     model, load_plugins, monkeypatch
 ):
@@ -194,9 +193,8 @@ def test_a_piecewise_graph_breaks_at_the_core_and_chooses_anew_on_each_replay(
     assert convolution.call_count == 1
 
 
-@pytest.mark.parametrize(
-    ("model", "cores"), [*((x, True) for x in WITH_A_CORE), *((x, False) for x in MODULES)]
-)
+@pytest.mark.parametrize("cores", [False, True])
+@pytest.mark.parametrize("model", MODULES)
 def test_the_warm_up_needs_every_binary_that_a_batch_can(model, cores, load_plugins, monkeypatch):
     """In the models' own dtype and head size. Only layouts count, so vLLM's kernels are skipped."""
     monkeypatch.setattr(CONVOLUTION, mock.MagicMock())

@@ -1,4 +1,4 @@
-"""The SGLang plugin: with `TILEWRIGHT_SGLANG=1`, the prefill of every KDA layer runs on Tilewright.
+"""The SGLang plugin: with `TILEWRIGHT_SGLANG=1`, the prefill of KDA and Gated DeltaNet runs on Tilewright.
 
 SGLang's list of kernels is closed, so Tilewright takes over the prefill of the one called "triton". Decode
 stays SGLang's: it already works in place on the pool, and where it can it fuses the convolution and the norm.
@@ -87,17 +87,17 @@ def _plug_into(backend: Any, *factory_arguments: Any) -> None:
         if "KDA" in names[0] or "GDN" in names[0]:
             PLUGIN.stand_down(f"Tilewright does not know the backend {names[0]}")
         return
-    if seams is GDN and not (
-        PLUGIN.may_run_untimed("a server's Gated DeltaNet") and PLUGIN.fits([SNAPSHOT_RULE])
-    ):
-        return
-    if not PLUGIN.may_replace(describe_device(default_device()).arch, [seams.extend, SETTINGS]):
+    relied_on = [seams.extend, SETTINGS, *[SNAPSHOT_RULE] * (seams is GDN)]
+    if not PLUGIN.may_replace(describe_device(default_device()).arch, relied_on):
         return
     try:
         kernel, chunk = backend.kernel_dispatcher.extend_kernel, backend.mamba_chunk_size
         batch_invariant = SETTINGS.resolve()().deterministic.enable_deterministic_inference
+        head_dims = backend.state_pool.mamba_cache.temporal.shape[-2:] if seams is GDN else None
     except AttributeError as error:
         PLUGIN.stand_down(str(error))
+        return
+    if head_dims and not PLUGIN.may_run_gated_delta_net(*head_dims):
         return
     if f"{type(kernel).__name__}.extend" != seams.extend.name:
         logger.warning(
@@ -115,6 +115,7 @@ def _plug_into(backend: Any, *factory_arguments: Any) -> None:
         kernel.defers_prefill_gates = True
         stock_rule = SNAPSHOT_RULE.resolve()
         SNAPSHOT_RULE.replace(lambda asked: asked is kernel or stock_rule(asked))
+    # SGLang's own convolution is as fast as Tilewright's.
     if PLUGIN.is_forced and PLUGIN.fits(seams.convolutions, part="convolution"):
         for seam in seams.convolutions:
             seam.replace(kernels.convolve)

@@ -92,13 +92,12 @@ def _may_enter_qwen() -> bool:
 
     config = get_current_vllm_config()
     try:
-        reason, untimed = qwen.why_not(config), qwen.untimed(config)
+        if (reason := qwen.why_not(config)) is None:
+            return PLUGIN.fits(QWEN_SEAMS) and PLUGIN.may_run_gated_delta_net(*qwen.head_dims(config))
     except AttributeError as error:
-        reason, untimed = str(error), None
-    if reason:
-        PLUGIN.stand_down(reason)
-        return False
-    return PLUGIN.fits(QWEN_SEAMS) and (not untimed or PLUGIN.may_run_untimed(untimed))
+        reason = str(error)
+    PLUGIN.stand_down(reason)
+    return False
 
 
 def _choose_backend(stock_chooser: Callable[..., str], requested: str, *layer_facts: Any) -> str:

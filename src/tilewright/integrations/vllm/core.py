@@ -4,7 +4,7 @@ Each function takes the layer, vLLM's metadata for a batch with no speculative t
 the method that it replaces. Those can have more rows than the batch has tokens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,10 +19,11 @@ from tilewright.short_conv.api import causal_conv1d
 def kimi_core(
     layer: Any, batch: Any, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor
 ) -> None:
-    out = _attend(
-        chunk_kda, layer, batch, mixed_qkv, g1, beta, core_attn_out, lower_bound=layer.gate_lower_bound
+    qkv, gate = (
+        _convolve_packed(layer, batch, mixed_qkv),
+        _raw_gate(layer, lower_bound=layer.gate_lower_bound),
     )
-    _normalize(layer.o_norm, out, g2)
+    _normalize(layer.o_norm, _attend(chunk_kda, layer, batch, qkv, g1, beta, core_attn_out, gate), g2)
 
 
 def glm_core(
@@ -34,17 +35,38 @@ def glm_core(
     core_attn_out: Tensor,
     g2: Tensor,
 ) -> None:
-    bound = layer.kda_lower_bound if layer.kda_safe_gate else None
-    out = _attend(chunk_kda, layer, batch, qkv_proj_states, g1, beta, core_attn_out, lower_bound=bound)
+    qkv = _convolve_packed(layer, batch, qkv_proj_states)
+    gate = _raw_gate(layer, lower_bound=layer.kda_lower_bound if layer.kda_safe_gate else None)
+    out = _attend(chunk_kda, layer, batch, qkv, g1, beta, core_attn_out, gate)
     if layer._norm_in_forward:  # otherwise the caller applies it
         _normalize(layer.o_norm, out, g2)
 
 
+def bailing_core(
+    layer: Any,
+    batch: Any,
+    q_proj_states: Tensor,
+    k_proj_states: Tensor,
+    v_proj_states: Tensor,
+    g1: Tensor,
+    beta: Tensor,
+    core_attn_out: Tensor,
+) -> None:
+    """The caller activates the gate and beta, and applies the norm."""
+    convolutions, windows = (
+        (layer.q_conv1d, layer.k_conv1d, layer.v_conv1d),
+        _windows_of(layer).chunk(3, dim=1),
+    )
+    parts = zip((q_proj_states, k_proj_states, v_proj_states), convolutions, windows, strict=True)
+    qkv = [_convolve(layer, batch, *part) for part in parts]
+    _attend(chunk_kda, layer, batch, qkv, g1, beta, core_attn_out, {})
+
+
 def qwen_core(layer: Any, batch: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
     """The caller applies the norm, which it may fuse with the quantisation that follows."""
-    doubled = {1.0: False, 2.0: True}[layer.beta_scale]
-    tensors = mixed_qkv, a[None], b[None], core_attn_out[None]
-    _attend(chunk_gated_delta_rule, layer, batch, *tensors, layer.activation, allow_neg_eigval=doubled)
+    qkv = _convolve_packed(layer, batch, mixed_qkv, layer.activation)
+    gate = _raw_gate(layer, allow_neg_eigval={1.0: False, 2.0: True}[layer.beta_scale])
+    _attend(chunk_gated_delta_rule, layer, batch, qkv, a[None], b[None], core_attn_out[None], gate)
 
 
 class Indices(NamedTuple):
@@ -69,61 +91,78 @@ def _indices_of(batch: Any) -> Indices:
     return kept
 
 
+def _sequences_of(batch: Any) -> dict[str, Any]:
+    return {
+        "cu_seqlens": batch.non_spec_query_start_loc,
+        "state_indices": _indices_of(batch).slots,
+        "has_initial_state": batch.has_initial_state,
+    }
+
+
+def _windows_of(layer: Any) -> Any:
+    """The convolution's pool, as [blocks, channels, tokens]."""
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+    return layer.kv_cache[0] if is_conv_state_dim_first() else layer.kv_cache[0].mT
+
+
+def _convolve(
+    layer: Any, batch: Any, x: Tensor, conv: Any, windows: Tensor, activation: str | None = "silu"
+) -> Tensor:
+    """Takes [T, channels], and returns [1, T, channels]. It also gives each checkpoint its last inputs."""
+    x = x[: batch.num_actual_tokens]
+    earlier = windows[1:, :, : conv.weight.shape[-1] - 1]  # any further columns are for draft tokens
+    y, _ = causal_conv1d(
+        x[None], conv.weight, conv.bias, initial_state=earlier, activation=activation, **_sequences_of(batch)
+    )
+    if batch.checkpoint is not None:
+        layer._checkpoint_exporter.export(
+            batch.checkpoint, raw_qkv=x, conv_state=windows, cu_seqlens=batch.non_spec_query_start_loc
+        )
+    return y
+
+
+def _convolve_packed(
+    layer: Any, batch: Any, qkv: Tensor, activation: str | None = "silu"
+) -> Sequence[Tensor]:
+    mixed = _convolve(layer, batch, qkv, layer.conv1d, _windows_of(layer), activation)
+    _, heads, value_dim, _ = layer.kv_cache[1].shape
+    key_channels = (mixed.shape[-1] - heads * value_dim) // 2
+    return mixed.split_with_sizes([key_channels, key_channels, heads * value_dim], dim=-1)
+
+
+def _raw_gate(layer: Any, **form: Any) -> dict[str, Any]:
+    """The delta rule's arguments for a gate and a beta that are not yet activated."""
+    fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    return fused | {"A_log": layer.A_log, "dt_bias": layer.dt_bias} | form
+
+
 def _attend(
     delta_rule: Callable[..., Any],
     layer: Any,
     batch: Any,
-    qkv: Tensor,
+    qkv: Sequence[Tensor],
     g: Tensor,
     beta: Tensor,
     out: Tensor,
-    activation: str | None = "silu",
-    **options: Any,
+    gate: dict[str, Any],
 ) -> Tensor:
-    """Convolves `qkv`, [T, channels], and runs the delta rule. Returns the rows of `out` that it wrote."""
-    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-
-    tokens, indices, weight = batch.num_actual_tokens, _indices_of(batch), layer.conv1d.weight
-    qkv, g, beta, out = qkv[None, :tokens], g[:, :tokens], beta[:, :tokens], out[:, :tokens]
-    windows, states = layer.kv_cache[:2]
-    windows = windows if is_conv_state_dim_first() else windows.mT
-    sequences = {
-        "cu_seqlens": batch.non_spec_query_start_loc,
-        "state_indices": indices.slots,
-        "has_initial_state": batch.has_initial_state,
-    }
-    earlier = windows[1:, :, : weight.shape[-1] - 1]  # any further columns are for draft tokens
-    mixed, _ = causal_conv1d(
-        qkv, weight, layer.conv1d.bias, initial_state=earlier, activation=activation, **sequences
-    )
-
-    _, heads, value_dim, key_dim = states.shape
-    key_channels = (mixed.shape[-1] - heads * value_dim) // 2
-    q, k, v = mixed.split([key_channels, key_channels, heads * value_dim], dim=-1)
-    pool = states[1:]
+    """Runs the delta rule, which also stores the checkpoints' states. Returns the rows of `out` it wrote."""
+    tokens, snapshots, pool = batch.num_actual_tokens, _indices_of(batch).snapshots, layer.kv_cache[1][1:]
+    (*_, value_dim, key_dim), out = pool.shape, out[:, :tokens]
     delta_rule(
-        q.unflatten(-1, (-1, key_dim)),
-        k.unflatten(-1, (-1, key_dim)),
-        v.unflatten(-1, (heads, value_dim)),
-        g,
-        beta,
+        *(x.unflatten(-1, (-1, dim)) for x, dim in zip(qkv, (key_dim, key_dim, value_dim), strict=True)),
+        g[:, :tokens],
+        beta[:, :tokens],
         use_qk_l2norm_in_kernel=True,
-        use_gate_in_kernel=True,
-        use_beta_sigmoid_in_kernel=True,
-        A_log=layer.A_log,
-        dt_bias=layer.dt_bias,
         initial_state=pool,
         state_v_first=True,
-        snapshot_states=pool if indices.snapshots else None,
+        snapshot_states=pool if snapshots else None,
         out=out,
-        **indices.snapshots,
-        **sequences,
-        **options,
+        **snapshots,
+        **_sequences_of(batch),
+        **gate,
     )
-    if batch.checkpoint is not None:  # its state is in its block already, and this adds its last inputs
-        layer._checkpoint_exporter.export(
-            batch.checkpoint, raw_qkv=qkv[0], conv_state=windows, cu_seqlens=batch.non_spec_query_start_loc
-        )
     return out
 
 

@@ -21,7 +21,7 @@ class LayerSeams(NamedTuple):
     metadata: Seam
     """The class that describes a batch to it."""
     kernel: KernelSeam
-    core: Callable[..., None] | None = None
+    core: Callable[..., None] | None
     """What replaces the `entry` in a prefill."""
     chooser: Seam | None = None
     """The function that picks the layer's backend, if it has several."""
@@ -93,6 +93,7 @@ LAYERS = {
             "self q_proj_states k_proj_states v_proj_states g1 beta core_attn_out",
         ),
         metadata=_METADATA,
+        core=core.bailing_core,
         kernel=KernelSeam(
             seam=Seam(
                 _BAILING,

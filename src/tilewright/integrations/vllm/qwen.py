@@ -13,11 +13,9 @@ def why_not(config: Any) -> str | None:
     return None
 
 
-def untimed(config: Any) -> str | None:
-    """Describes the model if Tilewright has not been measured faster on it."""
+def head_dims(config: Any) -> tuple[int, int]:
     model = config.model_config.hf_text_config
-    tuned = model.linear_key_head_dim == model.linear_value_head_dim == 128
-    return None if tuned else "Gated DeltaNet with heads of other than 128 channels"
+    return model.linear_key_head_dim, model.linear_value_head_dim
 
 
 def choose_backend(stock_chooser: Any, vllm_config: Any) -> tuple[str, str]:
