@@ -70,12 +70,13 @@ def memory_in_use(server):
     return total - free, sum(map(int, kibibytes)) << 10
 
 
-class TestWithoutSpeculation:
-    @pytest.fixture(scope="class")
-    def started(self, host, model):
-        with running(host, model) as servers:
-            yield servers, [traffic.first_requests(server) for server in servers]
+@pytest.fixture(scope="class")
+def started(host, model):
+    with running(host, model) as servers:
+        yield servers, [traffic.first_requests(server) for server in servers]
 
+
+class TestWithoutSpeculation:
     def test_the_first_request_and_the_first_checkpoint_do_not_stall(self, started):
         _, (_, ours) = started
         assert max(ours) <= FIRST_REQUEST_SECONDS

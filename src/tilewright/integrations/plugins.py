@@ -38,7 +38,8 @@ class Seam(NamedTuple):
         return pkgutil.resolve_name(f"{self.module}:{self.name}")
 
     def replace(self, replacement: Any) -> None:
-        setattr(importlib.import_module(self.module), self.name, replacement)
+        owner, _, name = self.name.rpartition(".")
+        setattr(pkgutil.resolve_name(f"{self.module}:{owner}"), name, replacement)
         _replaced.add(self)
 
     def mismatch(self) -> str | None:

@@ -21,6 +21,7 @@ from tests.support.absent_gpu import binaries_needed
 from tests.support.cases import TOLERANCE, assert_close
 from tilewright.integrations import sglang as plugin
 from tilewright.integrations.sglang import kernels
+from tilewright.kda.common.workspace import SCRATCH_BUDGET
 
 pytestmark = NEEDS_SGLANG
 
@@ -93,6 +94,30 @@ def test_unless_forced_only_what_was_measured_faster_is_replaced(
     assert ("extend" in vars(kernel)) == served
     assert ("heads of other than 128 channels; TILEWRIGHT_SGLANG=force" in caplog.text) != served
     assert all(x.resolve() is not kernels.convolve for x in plugin.KDA.convolutions + plugin.GDN.convolutions)
+
+
+@pytest.mark.parametrize(
+    ("has_states", "arch", "kept"),
+    [(True, "sm_90", SCRATCH_BUDGET), (False, "sm_90", 0), (True, "sm_100", 0)],
+)
+def test_the_cache_leaves_room_for_scratch_where_tilewright_will_run(
+    has_states, arch, kept, make_server, load_plugins, monkeypatch
+):
+    make_server()  # for its server arguments
+    module = srt("mem_cache.kv_cache_configurator")
+    monkeypatch.setattr(module, "get_available_gpu_memory", lambda *_, **__: 70)
+    monkeypatch.setattr(module, "get_schedule", lambda: Mock(mem_fraction_static=0.75))
+    monkeypatch.setattr(module, "get_parallel", lambda: Mock(launch_world_size=1))
+    own = {"_handle_max_mamba_cache": lambda gib: gib, "_dflash_draft_kv_ring_bytes": lambda: 0}
+    configurator = Mock(mambaish_config=has_states or None, post_capture_kv_active=False, **own)
+    configurator.model_config.is_multimodal = False
+    monkeypatch.setitem(sys.modules, "setproctitle", Mock())  # only the scheduler needs it
+    monkeypatch.setattr(plugin.CACHE_BUDGET.path, plugin.CACHE_BUDGET.resolve())
+    monkeypatch.setattr(plugin.WORKER_START.path, plugin.WORKER_START.resolve())
+    monkeypatch.setattr("sglang.srt.managers.tp_worker.TpModelWorker", Mock())
+    load_plugins(opt_in=True, arch=arch)
+    plugin.WORKER_START.resolve()(Mock())
+    assert plugin.CACHE_BUDGET.resolve()(configurator, 80) == (50 << 30) - kept
 
 
 def layout(x):

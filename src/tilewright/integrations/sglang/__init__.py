@@ -4,12 +4,14 @@ SGLang's list of kernels is closed, so Tilewright takes over the prefill of the 
 stays SGLang's: it already works in place on the pool, and where it can it fuses the convolution and the norm.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright.integrations.hosts import announce
-from tilewright.integrations.plugins import Plugin, Seam
+from tilewright.integrations.plugins import MEASURED_FASTER, Plugin, Seam
 from tilewright.integrations.sglang import kernels
+from tilewright.kda.common.workspace import SCRATCH_BUDGET
 from tilewright.runtime.device import default_device, describe_device
 from tilewright.runtime.log import logger
 
@@ -20,6 +22,14 @@ BACKEND_FACTORY = Seam(
     "sglang.srt.layers.attention.attention_registry", "_create_linear_attention_backend", "runner fallback"
 )
 """What is hooked. A hook imports its target's module, and `KDAAttnBackend`'s would initialise CUDA."""
+WORKER_START = Seam("sglang.srt.managers.scheduler", "Scheduler.init_tp_model_worker", "self")
+"""Where SGLang itself imports `CACHE_BUDGET`'s module, which is too heavy to import any sooner."""
+CACHE_BUDGET = Seam(
+    "sglang.srt.mem_cache.kv_cache_configurator",
+    "KVCacheConfigurator._profile_available_bytes",
+    "self pre_model_load_memory",
+)
+"""Returns the bytes that the cache may take. SGLang calls it before any layer has run."""
 HOOKS = Seam("sglang.srt.plugins.hook_registry", "HookRegistry.register")
 SETTINGS = Seam("sglang.srt.runtime_context", "get_exec", "")
 SNAPSHOT_RULE = Seam(f"{_LINEAR}.gdn_backend", "use_track_state_snapshot", "kernel")
@@ -78,6 +88,25 @@ def register() -> None:
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
         HookRegistry.register(BACKEND_FACTORY.path, _plug_into, HookType.AFTER)
+        # Only a scheduler sizes a cache, and it has imported its module by now.
+        if WORKER_START.module in sys.modules and PLUGIN.fits([WORKER_START], part="cache sizing"):
+            HookRegistry.register(WORKER_START.path, _reserve_scratch, HookType.BEFORE)
+
+
+def _reserve_scratch(scheduler: Any) -> None:
+    """Keeps the most scratch that a prefill can take out of the cache of a model with linear attention."""
+    if not PLUGIN.fits([CACHE_BUDGET], part="cache sizing"):
+        return
+    stock = CACHE_BUDGET.resolve()
+
+    def available_bytes(configurator: Any, pre_model_load_memory: float) -> int:
+        budget: int = stock(configurator, pre_model_load_memory)
+        runs = PLUGIN.is_forced or describe_device(default_device()).arch in MEASURED_FASTER
+        if not runs or getattr(configurator, "mambaish_config", None) is None:
+            return budget
+        return max(budget - SCRATCH_BUDGET, budget // 2)
+
+    CACHE_BUDGET.replace(available_bytes)
 
 
 def _plug_into(backend: Any, *factory_arguments: Any) -> None:
