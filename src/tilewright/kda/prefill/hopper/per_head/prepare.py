@@ -1,6 +1,6 @@
 """Prepares chunks ahead of the scan, for calls whose time is that of one long chain of steps.
 
-On the scan's own multiprocessor, preparation would make each step two thirds longer.
+On the scan's own multiprocessor, preparation would make each step half as long again.
 """
 
 from typing import NamedTuple
