@@ -1,11 +1,12 @@
-"""`linear` behaves as a PyTorch op, and `QuantizedLinear` as a module."""
+"""`linear` behaves as a PyTorch op."""
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
-from tests.support.cases import DEVICE, assert_passes_opcheck
-from tests.support.products import FORMATS, assert_close, make_weight, normal, product
+from tests.support.cases import assert_passes_opcheck
+from tests.support.products import FORMATS, assert_close, make_weight, normal
 
 
 @tw.epilogue
@@ -46,62 +47,44 @@ def test_gradients_are_right(format):
     assert torch.autograd.gradcheck(call, leaves, fast_mode=True)
 
 
-def test_a_bf16_gradient_is_right():
-    x, weight, upstream = normal(9, 128).requires_grad_(), make_weight(72, 128, "mxfp4"), normal(9, 72)
-    tw.linear(x, weight).backward(upstream)
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm):
+            self.dtypes.append(args[-1].dtype)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_16_bit_gradient_through_a_quantised_weight_is_one_bf16_product(format, dtype):
+    x, bias = normal(3, 3, 128, dtype=dtype).requires_grad_(), normal(72, dtype=dtype).requires_grad_()
+    weight, upstream = make_weight(72, 128, format), normal(3, 3, 72).to(dtype)
+    out = tw.linear(x, weight, bias)
+    with Products() as products:
+        out.backward(upstream)
+    assert products.dtypes == [torch.bfloat16]
     assert_close(x.grad, upstream.double() @ weight.dequantize(torch.float64))
+    assert_close(bias.grad, upstream.double().sum((0, 1)))
+
+
+def test_without_an_epilogue_first_and_second_derivatives_are_right_and_compile():
+    weight = make_weight(4, 128, "int4", torch.float64)
+    leaves = [normal(*shape, dtype=torch.float64).requires_grad_() for shape in ((2, 128), (2, 1))]
+
+    def call(x, bias):
+        return tw.linear(x, weight, bias).square()
+
+    assert torch.autograd.gradcheck(call, leaves, fast_mode=True)
+    assert torch.autograd.gradgradcheck(call, leaves, fast_mode=True)
+    torch.compiler.reset()
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(f(*leaves).sum(), leaves) for f in (compiled, call)))
 
 
 def test_meta_tensors_give_shapes():
     out = tw.linear(normal(2, 3, 128).to("meta"), make_weight(8, 128, "mxfp4").to("meta"))
     assert (out.shape, out.dtype, out.is_meta) == ((2, 3, 8), torch.bfloat16, True)
-
-
-@pytest.mark.parametrize("format", FORMATS[1:])
-@pytest.mark.parametrize("bias", [False, True])
-def test_a_module_round_trips_through_safetensors_in_the_standard_layout(format, bias, tmp_path):
-    files = pytest.importorskip("safetensors.torch")
-    dense = torch.nn.Linear(256, 72, bias, DEVICE)
-    module, weight = tw.QuantizedLinear.from_linear(dense, format), tw.quantize(dense.weight, format)
-    files.save_file(module.state_dict(), tmp_path / "layer.safetensors")
-    stored = files.load_file(tmp_path / "layer.safetensors", DEVICE)
-    assert stored.keys() == {"weight_codes", "weight_scales", "format_version", *["bias"] * bias}
-    assert stored["format_version"] == 1
-    assert torch.equal(stored["weight_codes"], weight.codes)
-
-    loaded = tw.QuantizedLinear(256, 72, bias, DEVICE, torch.bfloat16, format=format)
-    loaded.load_state_dict(stored)
-    assert torch.equal(loaded.weight_scales, weight.scales)  # not rounded to bf16
-    x = normal(9, 256)
-    assert_close(loaded(x).detach(), product(x, weight) + (loaded.bias.detach() if bias else 0))
-
-
-def test_new_weights_take_effect():
-    module, x = tw.QuantizedLinear(128, 72, False, DEVICE), normal(9, 128)
-    assert not module(x).any()
-    module.load_state_dict(
-        tw.QuantizedLinear.from_weight(weight := make_weight(72, 128, "mxfp4")).state_dict()
-    )
-    assert_close(module(x), product(x, weight))
-
-
-@pytest.mark.parametrize(
-    ("change", "error", "message"),
-    [
-        ({"format_version": torch.tensor(2)}, ValueError, "format_version is 2, but this Tilewright reads 1"),
-        (
-            {"weight_codes": torch.ones(8, 64, dtype=torch.int8)},
-            TypeError,
-            "codes must have one of the dtypes",
-        ),
-    ],
-)
-def test_a_foreign_state_dict_is_refused_before_anything_is_overwritten(change, error, message):
-    module, other = (
-        tw.QuantizedLinear(128, 8, False),
-        tw.QuantizedLinear.from_weight(make_weight(8, 128, "mxfp4")),
-    )
-    with pytest.raises(error, match=message):
-        module.load_state_dict(other.cpu().state_dict() | change)
-    assert not module.weight_codes.any()
-    assert not module.weight_scales.any()

@@ -347,3 +347,26 @@ def test_torch_load_opens_a_saved_tensor_and_refuses_one_whose_parts_disagree(fo
     torch.save(weight, tmp_path / "broken.pt")
     with pytest.raises(ValueError, match="scales must have shape"):
         torch.load(tmp_path / "broken.pt")
+
+
+def test_signed_bytes_and_a_files_read_only_arrays_load():
+    want = quantize(torch.randn(3, 64), "mxfp4")
+    assert_same(from_mxfp4(want.codes.view(torch.int8), want.scales), want)
+    assert_same(from_mxfp4(want.codes.numpy(), want.scales.numpy()), want)
+    raw = torch.randint(100, 150, (3, 34), dtype=torch.uint8)
+    mapped = np.frombuffer(raw.numpy().tobytes(), np.uint8).reshape(3, 34)
+    assert_same(from_mxfp4(mapped, layout="gguf"), from_mxfp4(raw, layout="gguf"))
+
+
+@pytest.mark.parametrize(("rows", "count"), [(200, 10), (128, 4), (32, 16), (1, 1)])
+def test_swizzled_scales_load(rows, count):
+    """Each scale goes to the offset that NVIDIA's block-scaled layout gives it, as in torchao."""
+    want = QuantizedTensor(
+        "mxfp4", *(torch.randint(200, (rows, n), dtype=torch.uint8) for n in (16 * count, count))
+    )
+    row, column = torch.arange(rows)[:, None], torch.arange(count)
+    down, across = -(-rows // 128), -(-count // 4)
+    offsets = (row // 128 * across + column // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+    swizzled = torch.zeros(32 * down, 16 * across, dtype=torch.uint8)
+    swizzled.view(-1)[offsets] = want.scales
+    assert_same(from_mxfp4(want.codes, swizzled), want)

@@ -170,3 +170,15 @@ def test_an_unknown_vocoder_is_refused_and_unchanged():
     ):
         tw.accelerate(model)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("flag", ["logscale", "alpha_logscale"])
+def test_a_foreign_snake_says_itself_whether_it_is_in_log_scale(flag):
+    own, foreign = tw.Snake(4, beta=True, logscale=True).to(DEVICE), nn.Module()
+    foreign.alpha, foreign.beta = own.alpha, own.beta
+    conv, x = nn.Conv1d(4, 4, 1, device=DEVICE), normal(1, 4, 9, dtype=torch.float32)
+    setattr(foreign, flag, True)
+    assert torch.equal(run([SnakeOf(foreign), conv, SnakeOf(foreign)], x), run([own, conv, own], x))
+    setattr(foreign, flag, False)
+    with pytest.raises(ValueError, match=f"logscale=True, but its Module has {flag}=False"):
+        run([SnakeOf(foreign, logscale=True)], x)

@@ -13,6 +13,11 @@ from tilewright.runtime.schema import schema_of
 
 Function = Callable[[Sequence[Any], Any], list[Tensor]]
 """A function of a call's tensors, any of which but the first can be None, and of its options."""
+Shortcut = Callable[[Sequence[Any], Any, list[Tensor], list[Any]], list[Any] | None]
+"""A quick way to some calls' gradients, which returns None for other calls.
+
+It also takes the outputs' gradients, and whether each tensor wants one. It returns one for each tensor.
+"""
 
 
 def define_op(
@@ -22,6 +27,7 @@ def define_op(
     run: Callable[[Sequence[Any], Any, str], list[Tensor]],
     allocate: Function,
     reference: Function,
+    shortcut: Shortcut | None = None,
 ) -> Callable[[Sequence[Any], Any, str], list[Tensor]]:
     """Returns `run`, made traceable and differentiable. Eager calls bypass the dispatcher.
 
@@ -39,8 +45,11 @@ def define_op(
         ctx.rest = inputs[1:]
 
     def differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-        """Runs the reference again, and differentiates that."""
+        """Without a shortcut, it runs the reference again, and differentiates that."""
         wanted, twice = ctx.needs_input_grad[0], torch.is_grad_enabled()
+        tensors, options, _ = unpack(ctx.saved_tensors, *ctx.rest)
+        if shortcut and (quick := shortcut(tensors, options, gradients, unpack(wanted, *ctx.rest)[0])):
+            return [y for x, y in zip(tensors, quick, strict=True) if x is not None], *[None] * len(ctx.rest)
         with torch.enable_grad():
             # Aliases, since one tensor can fill several places.
             given = [x.view_as(x) if twice else x.detach() for x in ctx.saved_tensors]

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-"""What can be quantised, and dequantised to."""
+FLOAT_SCALES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
 class Format:
     codes_dtype: torch.dtype
+    scales_dtypes: tuple[torch.dtype, ...]
     per_code: int
     """Elements in one code, the first in the lowest bits."""
     group: int | None
@@ -23,9 +24,9 @@ class Format:
 
 
 FORMATS = {
-    "mxfp4": Format(torch.uint8, per_code=2, group=32),
-    "int8": Format(torch.int8, per_code=1, group=None),
-    "int4": Format(torch.int32, per_code=8, group=128),
+    "mxfp4": Format(torch.uint8, (torch.uint8,), per_code=2, group=32),
+    "int8": Format(torch.int8, FLOAT_SCALES, per_code=1, group=None),
+    "int4": Format(torch.int32, FLOAT_SCALES, per_code=8, group=128),
 }
 
 

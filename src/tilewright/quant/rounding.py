@@ -31,7 +31,7 @@ def quantize(weight: Tensor, format: str) -> QuantizedTensor:
     groups = weight.detach().unflatten(-1, (scales.shape[-1], spec.group or k))
     for block in blocks(weight.shape):
         codes[block], scales[block] = _encode(format, groups[block], scales_dtype)
-    return QuantizedTensor(format, codes, scales)
+    return QuantizedTensor(format, codes, scales, dtype=weight.dtype)
 
 
 def _encode(format: str, groups: Tensor, scales_dtype: torch.dtype) -> tuple[Tensor, Tensor]:

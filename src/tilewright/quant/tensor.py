@@ -1,7 +1,7 @@
 """A quantised tensor: codes and scales that are known to fit each other."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,8 +13,6 @@ from tilewright.quant.formats import FORMATS, check_tensor, find_format
 from tilewright.runtime.compat import pytree
 from tilewright.runtime.tensors import FLOATS
 
-FLOAT_SCALES = (torch.bfloat16, torch.float16, torch.float32)
-
 
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor:
@@ -24,16 +22,20 @@ class QuantizedTensor:
     "mxfp4"  uint8 [..., N, K/2]  uint8 [..., N, K/32]   E2M1, even k in the low nibble; E8M0
     "int8"   int8  [..., N, K]    float [..., N, 1]
     "int4"   int32 [..., N, K/8]  float [..., N, K/128]  value + 8, the first k in the lowest nibble
+
+    `dtype` is that of the weight that it stands for, for code that asks a layer's weight. No result
+    depends on it. By default it is the scales', or bfloat16 for MXFP4.
     """
 
     format: str
     codes: Tensor
     scales: Tensor
+    dtype: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         spec, codes, scales = find_format(self.format), self.codes, self.scales
         check_tensor("codes", codes, (spec.codes_dtype,))
-        check_tensor("scales", scales, (torch.uint8,) if self.format == "mxfp4" else FLOAT_SCALES)
+        check_tensor("scales", scales, spec.scales_dtypes)
         *rows, width = codes.shape
         k = width * spec.per_code
         if not spec.allows(k):
@@ -51,6 +53,13 @@ class QuantizedTensor:
             raise ValueError(f"scales must be on the codes' device, {codes.device}, got {scales.device}")
         if scales.requires_grad:
             raise ValueError("scales must not require a gradient, since they get none; pass scales.detach()")
+        if self.dtype is None:
+            object.__setattr__(self, "dtype", scales.dtype if scales.dtype in FLOATS else torch.bfloat16)
+
+    @classmethod
+    def __torch_function__(cls, *call: Any, **keywords: Any) -> Any:
+        """PyTorch's functions refuse it, and fast paths that would read a layer's weight call the layer."""
+        return NotImplemented
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Checks what was loaded from a file, since the kernels trust these shapes."""
@@ -82,7 +91,7 @@ class QuantizedTensor:
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device must be a device, got {device!r}; for a dtype, use dequantize")
-        return QuantizedTensor(self.format, self.codes.to(device), self.scales.to(device))
+        return QuantizedTensor(self.format, self.codes.to(device), self.scales.to(device), dtype=self.dtype)
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
         """Indexes as a tensor does, on every axis but K. Integers and slices give views."""
@@ -91,7 +100,7 @@ class QuantizedTensor:
         reaches_k = named >= self.ndim or any(item is ... for item in items[:-1])
         if reaches_k and not (isinstance(items[-1], slice) and items[-1] == slice(None)):
             raise IndexError(f"index must leave the last axis of {list(self.shape)} whole, got {index!r}")
-        return QuantizedTensor(self.format, self.codes[items], self.scales[items])
+        return QuantizedTensor(self.format, self.codes[items], self.scales[items], dtype=self.dtype)
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format!r}, shape={list(self.shape)}, device='{self.device}')"

@@ -20,6 +20,7 @@ class SnakeOf(NamedTuple):
 
     module: nn.Module
     logscale: bool = False
+    """It is needed only if the module has no `logscale` or `alpha_logscale` of its own."""
 
 
 class ResidualUnit(NamedTuple):
@@ -79,8 +80,17 @@ def _describe(layer: Any) -> tuple[str, dict[str, Tensor]] | None:
     alpha: Any = layer.module.alpha
     beta = getattr(layer.module, "beta", None)
     operands = {"alpha": alpha.view(-1, 1)} | ({} if beta is None else {"beta": beta.view(-1, 1)})
-    logscale = layer.module.logscale if isinstance(layer.module, Snake) else layer.logscale
-    return "logscale" if logscale else "linear", operands
+    return "logscale" if _is_logscale(layer) else "linear", operands
+
+
+def _is_logscale(layer: SnakeOf) -> bool:
+    for name in ("logscale", "alpha_logscale"):  # as in Oobleck, and in BigVGAN
+        if isinstance(own := getattr(layer.module, name, None), bool):
+            if layer.logscale and not own:
+                module = type(layer.module).__name__
+                raise ValueError(f"SnakeOf has logscale=True, but its {module} has {name}=False")
+            return own
+    return layer.logscale
 
 
 def _apply(layer: Any, x: Tensor) -> Tensor:
