@@ -13,7 +13,7 @@ import tilewright as tw
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-HOSTS = ("transformers", "fla", "safetensors", "triton")
+HOSTS = ("transformers", "peft", "fla", "safetensors", "triton")
 
 
 def examples(page):

@@ -12,6 +12,8 @@ from tilewright.epilogues.api import epilogue
 from tilewright.gemm.api import linear
 from tilewright.gemm.module import QuantizedLinear
 from tilewright.integrations.accelerate import accelerate
+from tilewright.integrations.quantize import quantize_model
+from tilewright.integrations.transformers.saving import register_with_transformers as _register
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
 from tilewright.kda.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tilewright.norms.api import rms_norm_gated
@@ -46,9 +48,12 @@ __all__ = [
     "linear",
     "ops",
     "quantize",
+    "quantize_model",
     "rms_norm_gated",
     "snake",
     "tiling",
     "vocoder",
 ]
 __version__ = "0.1.0"
+
+_register()

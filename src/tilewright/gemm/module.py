@@ -18,6 +18,11 @@ from tilewright.quant import QuantizedTensor, quantize
 from tilewright.quant.formats import find_format
 
 
+def is_conv1d_of_transformers(layer: object) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight is [K, N]."""
+    return any(x.__name__ == "Conv1D" for x in type(layer).__mro__) and hasattr(layer, "nf")
+
+
 class QuantizedLinear(nn.Module):
     """`nn.Linear` with a quantised weight, which starts as zeros: use `from_linear`, or load a state dict.
 
@@ -64,7 +69,7 @@ class QuantizedLinear(nn.Module):
     @classmethod
     def from_linear(cls, layer: nn.Module, format: str = "mxfp4") -> "QuantizedLinear":
         """Takes an `nn.Linear`, or transformers' `Conv1D`, whose weight is transposed. Leaves it as it is."""
-        is_transposed = any(x.__name__ == "Conv1D" for x in type(layer).__mro__) and hasattr(layer, "nf")
+        is_transposed = is_conv1d_of_transformers(layer)
         if not (isinstance(layer, nn.Linear) or is_transposed):
             raise TypeError(f"layer must be a torch.nn.Linear, got {type(layer).__name__}")
         weight: Any = layer.weight

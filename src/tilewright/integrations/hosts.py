@@ -1,7 +1,7 @@
 """What the adapters share: replacing a module's `forward`, and saying which kernel ran."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -41,3 +41,10 @@ def _subclass(stock: type, forward: Callable[..., Any]) -> Any:
 def _restore(stock: type, forward: Callable[..., Any]) -> nn.Module:
     """Makes the empty module that `pickle` and `copy` then fill. Saved models name this function."""
     return object.__new__(_subclass(stock, forward))
+
+
+def replace_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    """A layer that the model holds in several places is replaced in all."""
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if layer in replacements:
+            model.set_submodule(name, replacements[layer])

@@ -31,6 +31,8 @@ class QuantizedTensor:
     codes: Tensor
     scales: Tensor
     dtype: Any = field(default=None, kw_only=True)
+    _is_hf_initialized = True
+    """transformers initialises any weight without this mark when it loads a model."""
 
     def __post_init__(self) -> None:
         spec, codes, scales = find_format(self.format), self.codes, self.scales
