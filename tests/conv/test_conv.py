@@ -121,6 +121,14 @@ def test_operands_can_vary_by_batch_or_by_time(backend):
     assert_close(got, film(exact(x, weight), gain, envelope, 0.5))
 
 
+def test_an_operand_can_vary_by_batch_and_time_and_another_be_a_cropped_view(backend):
+    x, weight, _ = layer(16, 16, 1, 30, dtype_for(backend))
+    noise, skip = normal(2, 1, 30, dtype=x.dtype), channels_last(normal(2, 16, 36, dtype=x.dtype))[..., 3:-3]
+    noisy = tw.epilogue(lambda acc, noise, skip: acc * noise + skip)
+    got = tw.conv1d(x, weight, epilogue=noisy.bind(noise=noise, skip=skip), backend=backend)
+    assert_close(got, noisy(exact(x, weight), noise, skip))
+
+
 @pytest.mark.parametrize(("allow_tf32", "tolerance"), [(False, 1e-6), (True, 4e-4)])
 @pytest.mark.parametrize("name", ["dilated", "transposed"])
 def test_float32_follows_pytorchs_setting(name, allow_tf32, tolerance):

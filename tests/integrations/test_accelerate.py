@@ -1,6 +1,7 @@
 """An accelerated module is still an ordinary one: it is freed, copied and replicated as before."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -12,7 +13,7 @@ from torch import nn
 import tilewright as tw
 from tests.support.cases import DEVICE
 from tests.vocoder.test_vocoder import count_ops, make_dac
-from tilewright.integrations import dac
+from tilewright.integrations import vocoders
 from tilewright.integrations.hosts import replace_forward, stock_class
 from tilewright.runtime.device import Device
 
@@ -59,6 +60,14 @@ def test_a_duplicate_runs_the_new_forward_on_its_own_weights(duplicate):
 
 
 def test_without_kernels_dac_runs_its_stock_code(monkeypatch):
-    monkeypatch.setattr(dac, "describe_device", lambda _: Device("CPU", "cpu", "3.6.0"))
+    monkeypatch.setattr(vocoders, "describe_device", lambda _: Device("CPU", "cpu", "3.6.0"))
     model, audio = tw.accelerate(make_dac()), torch.zeros(1, 1, 200, device=DEVICE)
     assert count_ops(lambda: model(audio)) == []
+
+
+def test_a_dac_with_the_forward_that_an_earlier_release_pickled_still_runs():
+    stock, audio = make_dac().encoder, torch.randn(1, 1, 40, device=DEVICE)
+    old = copy.deepcopy(stock)
+    old.forward = functools.partial(pickle.loads(b"ctilewright.integrations.dac\n_forward\n."), old)
+    assert set(count_ops(lambda: old(audio))) == {"convolution"}
+    torch.testing.assert_close(old(audio), stock(audio))

@@ -1,9 +1,10 @@
 """Runs a vocoder's own layers, with each Snake and residual in the convolution before it."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
@@ -32,7 +33,26 @@ class ResidualUnit(NamedTuple):
     conv2: nn.Module
 
 
-Layer = ResidualUnit | SnakeOf | Callable[[Tensor], Tensor]
+class CroppingUnit(ResidualUnit):
+    """A residual unit that crops both ends of x if `conv1` shortens it, as DAC's does without padding."""
+
+
+class NoiseUnit(NamedTuple):
+    """`x + noise * conv(x)`, with one normal random number for each time step."""
+
+    conv: nn.Module
+
+
+class Padded(NamedTuple):
+    """Says that `wrapper` only pads the input of `conv` with zeros, or crops a transposed one's output."""
+
+    wrapper: nn.Module
+    conv: nn.Module
+    left: int
+    right: int
+
+
+Layer = ResidualUnit | SnakeOf | NoiseUnit | Padded | Callable[[Tensor], Tensor]
 
 
 def run(layers: Sequence[Layer], x: Tensor) -> Tensor:
@@ -46,14 +66,28 @@ def run(layers: Sequence[Layer], x: Tensor) -> Tensor:
     for layer, following in zip(layers, [*layers[1:], None], strict=False):
         if isinstance(layer, ResidualUnit):
             first = _apply(layer.snake1, x) if activated is None else activated
-            hidden, ready = _convolve(layer.conv1, first, None, layer.snake2)
+            hidden, ready = _convolve(layer.conv1, first, layer.snake2)
             second = _apply(layer.snake2, hidden) if ready is None else ready
-            x, activated = _convolve(layer.conv2, second, x, following)
+            if isinstance(layer, CroppingUnit) and (excess := (x.shape[-1] - hidden.shape[-1]) // 2) > 0:
+                x = x[..., excess:-excess]
+            x, activated = _convolve(layer.conv2, second, following, skip=x)
+        elif isinstance(layer, NoiseUnit):
+            noise = torch.randn(x.shape[0], 1, x.shape[2], dtype=x.dtype, device=x.device)
+            x, activated = _convolve(layer.conv, x, following, skip=x, noise=noise)
         elif _describe(layer) is not None:
             x, activated = _apply(layer, x) if activated is None else activated, None
         else:
-            x, activated = _convolve(layer, x, None, following)
+            x, activated = _convolve(layer, x, following)
     return x
+
+
+def fused_convolutions(layers: Sequence[Any]) -> Iterator[nn.Module]:
+    """The convolutions that `run` would give to Tilewright."""
+    for layer in layers:
+        if isinstance(layer, ResidualUnit | NoiseUnit):
+            yield from fused_convolutions(layer)
+        elif _is_fusable(layer):
+            yield layer.conv if isinstance(layer, Padded) else layer
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -63,7 +97,10 @@ def is_untouched(module: nn.Module) -> bool:
     return only_norm and not has_other_hooks(module) and not patched
 
 
-def _is_stock_convolution(layer: Any) -> bool:
+def _is_fusable(layer: Any) -> bool:
+    """Whether it is one of PyTorch's own convolutions, with no more than zeros for padding."""
+    if isinstance(layer, Padded):
+        return _is_fusable(layer.conv) and layer.conv.padding == (0,)
     base = nn.ConvTranspose1d if isinstance(layer, nn.ConvTranspose1d) else nn.Conv1d
     inherits = all(getattr(type(layer), x, None) is getattr(base, x, None) for x in CONVOLUTION_METHODS)
     return isinstance(layer, base) and inherits and layer.padding_mode == "zeros" and is_untouched(layer)
@@ -98,21 +135,32 @@ def _apply(layer: Any, x: Tensor) -> Tensor:
     variant, operands = _describe(layer) or (None, {})
     if operands:
         return snake(x, operands["alpha"], operands.get("beta"), logscale=variant == "logscale")
-    return (layer.module if isinstance(layer, SnakeOf) else layer)(x if variant else x.contiguous())
+    module = layer[0] if isinstance(layer, SnakeOf | Padded) else layer
+    return module(x if variant else x.contiguous())
 
 
-def _convolve(conv: Any, x: Tensor, skip: Tensor | None, following: Any) -> tuple[Tensor, Tensor | None]:
-    """`conv(x) + skip`, and the activation that `following` starts with. Only a unit gets both apart."""
-    if not _is_stock_convolution(conv):
-        return _apply(conv, x) if skip is None else _apply(conv, x) + skip, None
+def _convolve(layer: Any, x: Tensor, following: Any, **residual: Tensor) -> tuple[Tensor, Tensor | None]:
+    """`noise * layer(x) + skip`, and the activation that `following` starts with. Only a unit gets both.
+
+    Args:
+        residual: Nothing, `skip`, or `skip` and `noise`.
+    """
+    if not _is_fusable(layer):
+        return _add_residual(_apply(layer, x), **residual), None
+    conv: Any = layer.conv if isinstance(layer, Padded) else layer
+    padding = conv.padding if conv is layer else (layer.left, layer.right)
     transposed = isinstance(conv, nn.ConvTranspose1d)
     keeps = isinstance(following, ResidualUnit)
     variant, operands = _describe(following.snake1 if keeps else following) or (None, {})
-    epilogue = _EPILOGUES[variant, "beta" in operands, skip is not None, keeps]
-    bound = epilogue.bind(**operands, **({} if skip is None else {"skip": skip}))
-    sizes = conv.stride, conv.padding, conv.output_padding, conv.dilation, conv.groups
+    bound = _EPILOGUES[variant, "beta" in operands, tuple(residual), keeps].bind(**operands, **residual)
+    sizes = conv.stride, padding, conv.output_padding, conv.dilation, conv.groups
     outputs = convolve(ConvInputs(x, *_weight_of(conv), conv.bias), transposed, *sizes, bound, "auto")
     return outputs[0], None if variant is None else outputs[-1]
+
+
+def _add_residual(y: Any, skip: Any = None, noise: Any = None) -> Any:
+    scaled = y if noise is None else y * noise
+    return scaled if skip is None else scaled + skip
 
 
 def _weight_of(conv: Any) -> tuple[Tensor, Tensor | None]:
@@ -125,11 +173,13 @@ def _weight_of(conv: Any) -> tuple[Tensor, Tensor | None]:
     return conv.weight, None
 
 
-def _trace(variant: str | None, has_beta: bool, has_skip: bool, keeps: bool) -> Epilogue:
+def _trace(variant: str | None, has_beta: bool, residual: tuple[str, ...], keeps: bool) -> Epilogue:
     """Operands that it does not use keep their defaults."""
 
-    def function(acc: Any, alpha: Any = 0.0, beta: Any = 0.0, skip: Any = 0.0) -> tuple[Any, ...]:
-        total = acc + skip if has_skip else acc
+    def function(
+        acc: Any, alpha: Any = 0.0, beta: Any = 0.0, skip: Any = 0.0, noise: Any = 0.0
+    ) -> tuple[Any, ...]:
+        total = _add_residual(acc, *(skip, noise)[: len(residual)])
         if variant is None:
             return (total,)
         if variant == "tanh":
@@ -142,6 +192,7 @@ def _trace(variant: str | None, has_beta: bool, has_skip: bool, keeps: bool) -> 
 
 
 _EITHER = (False, True)
-_KINDS = itertools.product((None, "tanh", "linear", "logscale"), _EITHER, _EITHER, _EITHER)
+_RESIDUALS = ((), ("skip",), ("skip", "noise"))
+_KINDS = itertools.product((None, "tanh", "linear", "logscale"), _EITHER, _RESIDUALS, _EITHER)
 _EPILOGUES = {kind: _trace(*kind) for kind in _KINDS}
 """Every epilogue that `run` can need. They are traced ahead, since `torch.compile` cannot follow a trace."""

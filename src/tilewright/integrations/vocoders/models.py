@@ -1,0 +1,109 @@
+"""The vocoders that `tw.accelerate` knows: the layers that each of their classes applies in turn."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilewright.vocoder.fusion import CroppingUnit, Layer, NoiseUnit, Padded, SnakeOf, is_untouched
+
+Rule = Callable[[Any], list[Layer]]
+
+
+def _in_turn(*names: str) -> Rule:
+    return lambda module: [layer for name in names for layer in _flatten(getattr(module, name))]
+
+
+def _snake(module: Any) -> list[Layer]:
+    return [SnakeOf(module)]
+
+
+def _unit(children: Callable[[Any], Any]) -> Rule:
+    def rule(module: Any) -> list[Layer]:
+        parts = [_flatten(child) for child in children(module)]
+        is_plain = len(parts) == 4 and all(len(part) == 1 for part in parts)
+        return [CroppingUnit(*(part[0] for part in parts)) if is_plain else module]
+
+    return rule
+
+
+_named_unit = _unit(lambda x: (x.snake1, x.conv1, x.snake2, x.conv2))
+_sequential_unit = _unit(lambda x: x.block if _is_list(x.block) else ())
+
+
+def _code2wav(model: Any) -> list[Layer]:
+    limit = functools.partial(torch.clamp, min=-1, max=1)
+    return [functools.partial(_embed_codes, model), *_in_turn("upsample", "decoder")(model), limit]
+
+
+def _embed_codes(model: Any, codes: Tensor) -> Any:
+    if codes.shape[1] != (expected := model.config.num_quantizers):
+        raise ValueError(f"codes must be [B, {expected}, T], got {list(codes.shape)}")
+    embeddings = model.code_embedding(codes + model.code_offset).mean(1)
+    return model.pre_transformer(inputs_embeds=embeddings).last_hidden_state.mT
+
+
+def _named_codec(prefix: str, *ending: str) -> dict[str, Rule]:
+    return {
+        f"{prefix}Encoder": _in_turn("conv1", "block", "snake1", "conv2"),
+        f"{prefix}EncoderBlock": _in_turn("res_unit1", "res_unit2", "res_unit3", "snake1", "conv1"),
+        f"{prefix}Decoder": _in_turn("conv1", "block", "snake1", "conv2", *ending),
+        f"{prefix}DecoderBlock": _in_turn("snake1", "conv_t1", "res_unit1", "res_unit2", "res_unit3"),
+        f"{prefix}ResidualUnit": _named_unit,
+        "Snake1d": _snake,
+    }
+
+
+_SEQUENTIAL_CODEC = {
+    "Encoder": _in_turn("block"),
+    "EncoderBlock": _in_turn("block"),
+    "Decoder": _in_turn("model"),
+    "DecoderBlock": _in_turn("block"),
+    "ResidualUnit": _sequential_unit,
+    "Snake1d": _snake,
+}
+
+RULES: dict[str, dict[str, Rule]] = {
+    "transformers.models.dac.modeling_dac": _named_codec("Dac", "tanh"),
+    "diffusers.models.autoencoders.autoencoder_oobleck": _named_codec("Oobleck"),
+    "dac.model.dac": _SEQUENTIAL_CODEC,
+    "dac.nn.layers": {"Snake1d": _snake},
+    "snac.layers": _SEQUENTIAL_CODEC | {"NoiseBlock": lambda x: [NoiseUnit(x.linear)]},
+    "transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe": {
+        "Qwen3OmniMoeCode2Wav": _code2wav,
+        "Qwen3OmniMoeCode2WavDecoderBlock": _in_turn("block"),
+        "Qwen3OmniMoeCode2WavDecoderResidualUnit": _unit(lambda x: (x.act1, x.conv1, x.act2, x.conv2)),
+        "Qwen3OmniMoeSnakeBeta": lambda x: [SnakeOf(x, logscale=True)],
+        "Qwen3OmniMoeCausalConvNet": lambda x: [Padded(x, x.conv, x.padding, 0) if x.stride == 1 else x],
+        "Qwen3OmniMoeCausalTransConvNet": lambda x: [Padded(x, x.conv, x.left_pad, x.right_pad)],
+    },
+}
+"""By the Python module that defines a class, and its name."""
+WHOLE_NETWORKS = ("Encoder", "Decoder", "Code2Wav")
+"""How the names of the classes end whose `forward` is replaced."""
+
+
+def is_network(module: nn.Module) -> bool:
+    return _rule(module) is not None and type(module).__name__.endswith(WHOLE_NETWORKS)
+
+
+def layers_of(network: nn.Module) -> list[Layer]:
+    return RULES[type(network).__module__][type(network).__name__](network)
+
+
+def _flatten(module: Any) -> list[Any]:
+    """A module that someone has replaced or hooked stays whole, and is called."""
+    if _is_list(module):
+        return [layer for child in module for layer in _flatten(child)]
+    rule = _rule(module)
+    return rule(module) if rule is not None and is_untouched(module) else [module]
+
+
+def _is_list(module: Any) -> bool:
+    return isinstance(module, nn.ModuleList) or (type(module) is nn.Sequential and is_untouched(module))
+
+
+def _rule(module: nn.Module) -> Rule | None:
+    return RULES.get(type(module).__module__, {}).get(type(module).__name__)

@@ -1,0 +1,164 @@
+"""`tw.accelerate` on each vocoder's own class, with random weights, against the stock model."""
+
+import copy
+import logging
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+from tests.support.cases import DEVICE
+from tests.vocoder.test_vocoder import assert_close, count_ops, full_precision, make_dac, shake  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|jit.script).*is deprecated")
+
+
+def descript():
+    """Its package imports a whole audio toolkit, of which the network uses only a base class."""
+    toolkit = mock.MagicMock()
+    toolkit.ml.BaseModel = toolkit.BaseModel = type("BaseModel", (nn.Module,), {"INTERN": [], "EXTERN": []})
+    for name in ("argbind", "audiotools", "audiotools.ml"):
+        sys.modules.setdefault(name, toolkit)
+    sizes = {"encoder_rates": [2, 4], "decoder_rates": [4, 2], "n_codebooks": 2, "codebook_size": 16}
+    return pytest.importorskip("dac").DAC(encoder_dim=4, decoder_dim=16, **sizes)
+
+
+def snac(attn_window_size=None):
+    sizes = {"encoder_rates": [2, 3], "decoder_rates": [3, 2], "codebook_size": 16, "vq_strides": [2, 1]}
+    width = 16 if attn_window_size else 4  # its attention has heads of 64
+    return pytest.importorskip("snac").SNAC(
+        encoder_dim=width, decoder_dim=4 * width, attn_window_size=attn_window_size, **sizes
+    )
+
+
+def oobleck():
+    sizes = {"downsampling_ratios": [2, 4], "channel_multiples": [1, 2], "decoder_input_channels": 4}
+    return pytest.importorskip("diffusers").AutoencoderOobleck(8, decoder_channels=8, **sizes)
+
+
+def code2wav():
+    models = pytest.importorskip("transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe")
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "decoder_dim": 32, "upsample_rates": (3, 2)}
+    config = models.Qwen3OmniMoeCode2WavConfig(codebook_size=8, num_quantizers=2, **heads, **sizes)
+    return models.Qwen3OmniMoeCode2Wav(config)
+
+
+def xcodec():
+    transformers = pytest.importorskip("transformers")
+    dac = {
+        "encoder_hidden_size": 4,
+        "decoder_hidden_size": 16,
+        "downsampling_ratios": [2, 5],
+        "hidden_size": 16,
+    }
+    hubert = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.XcodecConfig(
+        acoustic_model_config=transformers.DacConfig(**dac),
+        semantic_model_config=transformers.HubertConfig(**hubert),
+    )
+    return transformers.XcodecModel(config).acoustic_decoder
+
+
+def signal(channels):
+    return lambda frames: torch.randn(2, channels, frames, device=DEVICE)
+
+
+def codes(frames):
+    return torch.randint(8, (2, 2, frames), device=DEVICE)
+
+
+def case(name, build, make_input, frames, convolutions, marker=pytest.mark.vocoders):
+    return pytest.param(build, make_input, frames, convolutions, id=name, marks=marker)
+
+
+NETWORKS = pytest.mark.parametrize(
+    ("build", "make_input", "frames", "convolutions"),
+    [
+        case("descript-encoder", lambda: descript().encoder, signal(1), (8, 83), 16),
+        case("descript-decoder", lambda: descript().decoder, signal(16), (1, 7), 16),
+        case("snac-encoder", lambda: snac().encoder, signal(1), (6, 61), 16),
+        case("snac-decoder", lambda: snac().decoder, signal(16), (1, 7), 19),
+        case("snac-attention", lambda: snac(attn_window_size=4).decoder, signal(64), (4,), 19),
+        case("oobleck-encoder", lambda: oobleck().encoder, signal(2), (8, 83), 16),
+        case("oobleck-decoder", lambda: oobleck().decoder, signal(4), (1, 7), 16),
+        case("xcodec", xcodec, signal(16), (1, 7), 16, pytest.mark.transformers),
+        case("code2wav", code2wav, codes, (1, 3), 18, pytest.mark.transformers),
+    ],
+)
+
+
+@torch.no_grad()
+def assert_same(model, stock, x):
+    results = []
+    for network in (model, stock):
+        torch.manual_seed(1)  # for SNAC's noise
+        results.append(network(x))
+    assert results[0].is_contiguous()
+    assert_close(*results, 1e-4)
+
+
+@NETWORKS
+def test_it_is_the_same_and_only_convolutions_remain(build, make_input, frames, convolutions, caplog):
+    stock = shake(build()).eval()
+    with caplog.at_level(logging.INFO, "tilewright"):
+        model = tw.accelerate(shake(build()).eval())
+    model.load_state_dict(stock.state_dict())
+    for length in frames:
+        assert_same(model, stock, make_input(length))
+    assert f": {convolutions} of " in caplog.text
+    ops = count_ops(lambda: model(make_input(frames[0])))
+    assert ops.count("convolution") == convolutions
+    assert ops.count("snake") == ("LocalMHA" in repr(model))  # attention has no epilogue
+
+
+@NETWORKS
+@torch.no_grad()
+def test_it_compiles_whole(build, make_input, frames, convolutions):
+    model = tw.accelerate(shake(build()).eval())
+    torch.compiler.reset()
+    assert_same(torch.compile(model, fullgraph=True, backend="eager"), model, make_input(frames[0]))
+
+
+@pytest.mark.vocoders
+def test_descripts_units_crop_when_its_padding_is_off_as_in_compress():
+    stock = shake(descript())
+    model = tw.accelerate(descript().to(DEVICE))
+    model.load_state_dict(stock.state_dict())
+    model.padding = stock.padding = False
+    assert_same(model.decoder, stock.decoder, signal(16)(40))
+
+
+@pytest.mark.vocoders
+def test_a_hook_inside_a_list_or_a_noise_block_still_runs():
+    stock = shake(snac().decoder)
+    model = tw.accelerate(copy.deepcopy(stock))
+    for decoder in (model, stock):
+        first, second = decoder.model[2].block, decoder.model[3].block
+        for module in (first[2].linear, first[3].block, second):
+            module.register_forward_hook(lambda module, args, out: -out)
+    assert_same(model, stock, signal(16)(3))
+
+
+@pytest.mark.transformers
+def test_code2wav_calls_a_wrapper_whose_convolution_is_hooked_and_checks_its_codes():
+    stock = shake(code2wav()).eval()
+    model = tw.accelerate(copy.deepcopy(stock))
+    for network in (model, stock):
+        for wrapper in (network.decoder[1].block[1], network.decoder[1].block[2].conv1):
+            wrapper.conv.register_forward_hook(lambda module, args, out: -out)
+    assert_same(lambda x: model(codes=x), stock, codes(2))
+    with torch.no_grad(), pytest.raises(ValueError, match=r"codes must be \[B, 2, T\], got \[2, 1, 2\]"):
+        model(codes(2)[:, :1])
+
+
+def test_it_warns_when_it_fuses_little(caplog):
+    model = make_dac()
+    for block in model.decoder.block:
+        block.register_forward_hook(lambda *_: None)
+    tw.accelerate(model)
+    [warning] = [x.getMessage() for x in caplog.records if x.levelno == logging.WARNING]
+    assert "decoder: 2 of 16 convolutions are fused. The rest, such as block.0.conv_t1" in warning
