@@ -5,7 +5,6 @@ that it replaces or relies on, rather than the host's version.
 """
 
 import functools
-import importlib
 import importlib.metadata
 import inspect
 import os

@@ -6,6 +6,7 @@ import torch
 
 from tilewright.kda.common.arguments import KdaCall, Tokens, schedule
 from tilewright.kda.common.segments import WorkspacePass
+from tilewright.kda.common.states import States
 from tilewright.kda.intra_chunk.plan import CHUNK, DIM, REGISTERS, one_anchor_serves
 from tilewright.kda.intra_chunk.slices import Form
 from tilewright.kda.prefill.hopper.compose import PARTS, kda_compose
@@ -53,6 +54,14 @@ class InputCopy(NamedTuple):
     by_index: int
 
 
+class ScanTargets(NamedTuple):
+    """What every scanning kernel writes, in the order of its parameters."""
+
+    out: Buffer
+    states: States
+    handed: Buffer
+
+
 def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
     """A kernel that the bounds rule out gets no programs. It is compiled, so that no later length must."""
     call, bounds = KdaCall.describe(problem), plan.bounds
@@ -72,7 +81,7 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
         int(plan.copies_keys),
         tokens.group if problem.per_head else None,
     )
-    maps, fed = _input_maps(problem, plan, tokens, v), (tokens, out, states, handed)
+    maps, targets = _input_maps(problem, plan, tokens, v), ScanTargets(out, states, handed)
     launches = []
     for pass_, _, _ in schedule(problem, plan.workspace):
         width = pass_.end - pass_.first
@@ -86,64 +95,55 @@ def list_launches(problem: KdaProblem, plan: KdaHopperPlan) -> list[Launch]:
             ),
         ]
         if problem.per_head:
-            launches += _per_head(call, plan, form, tokens, pass_, maps[:2])
+            launches += _per_head(call, plan, form, tokens, targets, pass_, maps[:2])
         else:
             launches.append(
-                ON_CHIP(bounds.multiprocessors * bounds.on_chip, *maps, *fed, pass_, on_chip, form)
+                ON_CHIP(
+                    bounds.multiprocessors * bounds.on_chip, *maps, tokens, *targets, pass_, on_chip, form
+                )
             )
-            launches += _stream(call, plan, form, tokens, pass_)
+            launches += _stream(call, plan, form, tokens, targets, pass_)
     return launches
 
 
 def _per_head(
-    call: KdaCall, plan: KdaHopperPlan, form: Form, tokens: Tokens, pass_: WorkspacePass, raw: list[TensorMap]
+    call: KdaCall,
+    plan: KdaHopperPlan,
+    form: Form,
+    tokens: Tokens,
+    targets: ScanTargets,
+    pass_: WorkspacePass,
+    raw: list[TensorMap],
 ) -> list[Launch]:
     bounds, tables, operands = plan.bounds, _tables(call, plan.on_chip), call.scratch(torch.bfloat16)
-    units, handed = bounds.multiprocessors, call.scratch(torch.float32, plan.states_offset)
+    units = bounds.multiprocessors
     shape = (max(plan.keys_offset // (2 * CHUNK), 1), CHUNK)
     boxes = ((plan.solve_parts * FACTOR_BYTES // (2 * CHUNK), CHUNK), (CHUNK, CHUNK))
     maps = (*raw, *(tensor_map(operands, shape, (CHUNK, 1), box) for box in boxes), *_token_maps(call))
     prepared = (*raw, operands, tokens, call.sequences(), pass_, tables, form, int(plan.copies_keys))
-    scanned = (
-        *maps,
-        tokens,
-        call.outputs.out,
-        call.states(call.carry(plan.workspace)),
-        handed,
-        pass_,
-        tables,
-        form,
-    )
+    scanned = (*maps, tokens, *targets, pass_, tables, form)
     return [
         PER_HEAD_PREPARE(HEAD_PREPARERS * units * bounds.prepared, *prepared),
         PER_HEAD(units, *scanned, 0, int(bounds.prepared)),
-        _compose(units * bounds.split.most, handed, tables),
+        _compose(units * bounds.split.most, targets.handed, tables),
         *[PER_HEAD(units, *scanned, 1, 0)] * bounds.split.most,
     ]
 
 
 def _stream(
-    call: KdaCall, plan: KdaHopperPlan, form: Form, tokens: Tokens, pass_: WorkspacePass
+    call: KdaCall, plan: KdaHopperPlan, form: Form, tokens: Tokens, targets: ScanTargets, pass_: WorkspacePass
 ) -> list[Launch]:
     """The streamed schedule's launches, with grids for the most workers that the device may choose."""
     pitch, loaded = chunk_bytes(plan.solve_parts, plan.halfway), chunk_bytes(plan.solve_parts, False)
     scratch = Scratch(call.scratch(torch.int8), form, **constants(CHUNK_BYTES=pitch, LOADED_BYTES=loaded))
-    tables, handed = _tables(call, plan.streamed), call.scratch(torch.float32, plan.states_offset)
+    tables = _tables(call, plan.streamed)
     maps = (_operand_map(call, plan, pitch, loaded), *_token_maps(call))
-    scanned = (
-        *maps,
-        scratch,
-        call.outputs.out,
-        call.states(call.carry(plan.workspace)),
-        handed,
-        pass_,
-        tables,
-    )
+    scanned = (*maps, scratch, *targets, pass_, tables)
     units, parts = plan.bounds.multiprocessors * plan.bounds.streamed, plan.bounds.split_workers
     return [
         PREPARE(PREPARERS * units, scratch, tokens, tables),
         SCAN(max(units, 4 * parts), *scanned, 0),
-        _compose(4 * parts, handed, tables),
+        _compose(4 * parts, targets.handed, tables),
         *([SCAN(2 * parts, *scanned, 1)] if parts else []),
     ]
 
