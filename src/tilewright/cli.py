@@ -85,12 +85,13 @@ def _parser() -> argparse.ArgumentParser:
         "default: eight shapes on a GPU, one on a CPU"
     )
     prefill.add_argument("--shapes", nargs="+", type=_shape, metavar="SHAPE", help=about)
-    prefill.add_argument("--gates", nargs="+", choices=GATES, default=list(GATES), help="default: all")
+    about = f"default: all; {training.PER_HEAD} is Gated DeltaNet's, and only for --train"
+    prefill.add_argument("--gates", nargs="+", choices=[*GATES, training.PER_HEAD], help=about)
     prefill.add_argument("--peers", nargs="*", choices=peers.PEERS, help="default: all that are installed")
     mode = prefill.add_mutually_exclusive_group()
     about = "time the calls that a server and transformers make; on a GPU, four more shapes by default"
     mode.add_argument("--served", action="store_true", help=about)
-    about = "time forward and backward together, beside FLA; on a GPU, three shapes by default"
+    about = "time forward and backward together, beside FLA and cuDNN; on a GPU, four shapes by default"
     mode.add_argument("--train", action="store_true", help=about)
     prefill.set_defaults(command=bench_kda)
     for name, module, about in (
@@ -159,12 +160,17 @@ def info(args: argparse.Namespace) -> int:
 def bench_kda(args: argparse.Namespace) -> int:
     on_gpu = default_device().type == "cuda"
     _chosen_backend(args.backend, torch.bfloat16)
-    installed = [name for name, peer in peers.PEERS.items() if on_gpu and peer.installed()]
+    offered, gates = (training.PEERS, [*GATES, training.PER_HEAD]) if args.train else (peers.PEERS, [*GATES])
+    installed = [name for name in offered if on_gpu and peers.PEERS[name].installed()]
     chosen_peers = installed if args.peers is None else args.peers
+    if others := [name for name in chosen_peers if name not in offered]:
+        raise UsageError(f"{', '.join(others)}: --train takes no peers but {' and '.join(offered)}")
     if missing := [name for name in chosen_peers if name not in installed]:
         raise UsageError(f"{', '.join(missing)}: {'not installed' if on_gpu else 'peers need a GPU'}")
-    if args.train and (others := [name for name in args.peers or [] if name != "fla"]):
-        raise UsageError(f"{', '.join(others)}: --train takes no peer but fla")
+    if not set(args.gates or []) <= set(gates):
+        raise UsageError(
+            f"--gates {training.PER_HEAD} needs --train; `tilewright bench gdn` times that prefill"
+        )
     run: Callable[..., Report]
     if args.train:
         run, defaults, files = training.run_benchmark, training.DEFAULT_SHAPES, ["training.json"]
@@ -179,7 +185,7 @@ def bench_kda(args: argparse.Namespace) -> int:
     paths = _new_files(args.output, *files)
     if "fla" in chosen_peers:
         _progress("FLA autotunes for some minutes on its first run.")
-    report = run(shapes, args.gates, chosen_peers, args.backend, _progress)
+    report = run(shapes, args.gates or gates, chosen_peers, args.backend, _progress)
     return _publish(report, paths)
 
 

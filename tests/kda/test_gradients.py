@@ -4,10 +4,12 @@ Triton's interpreter takes half a second for a chunk of one head, so on a CPU th
 """
 
 import functools
+import itertools
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.support.cases import (
     DEVICE,
@@ -18,19 +20,22 @@ from tests.support.cases import (
     dense,
     raw_case,
     ready_case,
+    rows,
     run,
 )
-from tilewright.kda.backward import dispatch
+from tilewright.kda.backward import dispatch, workspace
+from tilewright.kda.backward.hopper import plan as hopper
 from tilewright.kda.backward.portable import plan
 from tilewright.kda.backward.problem import DIFFERENTIABLE
 from tilewright.kda.problem import KdaInputs, KdaOptions
 from tilewright.kda.pytorch import plan as torch_plan
 from tilewright.kda.reference import recurrent_kda
+from tilewright.kda.trial import gradient_error
+from tilewright.runtime import trial
 from tilewright.runtime.accuracy import relative_error
 from tilewright.runtime.cache import clear_caches
 
-# Every GPU backend has the same backward pass.
-pytestmark = [pytest.mark.backends("portable"), pytest.mark.sample, pytest.mark.both_gates]
+pytestmark = [pytest.mark.backends("backward"), pytest.mark.sample, pytest.mark.both_gates]
 
 TOLERANCE = {torch.bfloat16: 1.5e-2, torch.float16: 1.5e-2, torch.float32: 1e-4}
 REPEATED_KEY_TOLERANCE = {torch.bfloat16: 0.15, torch.float32: 1e-3}
@@ -96,6 +101,7 @@ def test_gradcheck_passes_in_float64(gate):
     assert torch.autograd.gradcheck(function, leaves, fast_mode=True)
 
 
+@pytest.mark.memcheck
 def test_padded_rows_get_zero_whatever_they_hold_and_an_empty_sequence_passes_its_gradient_on(backend):
     case = raw_case([45, 1, 1], **SMALL) | {"cu_seqlens": boundaries(2, 37, 37, 42)}
     want = exact_gradients(case)
@@ -109,8 +115,9 @@ def test_padded_rows_get_zero_whatever_they_hold_and_an_empty_sequence_passes_it
     assert not any(got[name][:, :2].any() or got[name][:, 42:].any() for name in PER_TOKEN)
 
 
+@pytest.mark.memcheck
 def test_a_dense_batch_with_grouped_heads_a_bounded_gate_and_a_pass_for_each_head(backend, replanned):
-    replanned(plan, "SCRATCH_BUDGET", 0), replanned(plan, "FEWEST_HEADS", 1)
+    replanned(workspace, "SCRATCH_BUDGET", 0), replanned(workspace, "FEWEST_HEADS", 1)
     case = dense(raw_case([20, 20], gate="bounded_slow", **SMALL | {"heads": 2 * SMALL["heads"]}))
     case |= {name: case[name][:, :, ::2] for name in "qk"} | {"allow_neg_eigval": True, "scale": -0.3}
     case |= {"initial_state": case["initial_state"].mT, "state_v_first": False}
@@ -123,6 +130,7 @@ def test_channels_can_be_taken_in_slices(backend, replanned):
     assert_gradients_right(dense(raw_case([20], **SMALL)), backend)
 
 
+@pytest.mark.memcheck
 def test_ready_inputs_with_any_strides_and_betas_of_zero(backend):
     case = dense(ready_case([40], gate="bounded_slow", **SMALL)) | {"initial_state": None}
     case["beta"][:, ::3] = 0
@@ -151,6 +159,22 @@ def test_a_steep_gate_gets_none_of_the_rounding_of_its_slow_neighbours(backend):
     assert not got["g"][:, 3::4].any()
 
 
+def test_a_gate_just_short_of_the_floor_gets_none_of_it_either(backend):
+    """Its gradient is a millionth of its neighbours', so terms that had to cancel would swamp it."""
+    case = ready_case([100 if DEVICE == "cuda" else 40], **SMALL)
+    case["g"].fill_(-0.01)[:, 5::7] = -14
+    got, want = (x["g"][:, 5::7] for x in (gradients(case, backend), exact_gradients(case)))
+    assert relative_error(got, want) <= TOLERANCE[SMALL["dtype"]]
+
+
+@pytest.mark.parametrize("beta", [0, 1e-6, 1e-4, -0.01])
+def test_a_token_that_hardly_writes_gets_its_whole_gradient_of_beta(backend, beta):
+    case = ready_case([40], gate="bounded_slow", **SMALL)
+    case["beta"][:, 1::3] = beta
+    got, want = (x["beta"][:, 1::3] for x in (gradients(case, backend), exact_gradients(case)))
+    assert relative_error(got, want) <= TOLERANCE[SMALL["dtype"]]
+
+
 def test_gates_of_minus_infinity_give_finite_gradients(backend):
     case = ready_case([9], gate="bounded_slow", **SMALL)
     case["g"][:, 4] = -torch.inf
@@ -166,6 +190,7 @@ def test_a_repeated_key_stays_stable(backend, beta):
     assert_gradients_close(gradients(case, backend), want, REPEATED_KEY_TOLERANCE[SMALL["dtype"]])
 
 
+@pytest.mark.memcheck
 def test_the_initial_states_gradient_can_be_had_alone(backend):
     """As a rank needs it, before it knows the gradient of the state that it hands on."""
     case = raw_case([40], gate="bounded_slow", **SMALL)
@@ -196,13 +221,13 @@ def test_decode_has_the_same_gradients():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gate", ["softplus", "bounded_slow", "bounded_fast"])
-def test_a_large_ragged_batch_is_right_and_gives_the_same_bits_every_time(gate):
+def test_a_large_ragged_batch_is_right_and_gives_the_same_bits_every_time(kernels, gate):
     case = raw_case([1300, 0, 33, 547, 1], heads=32, gate=gate)
-    first = gradients(case, "triton")
+    first = gradients(case, kernels)
     assert_gradients_close(first, gradients(case, "torch", dtype=torch.float64), TOLERANCE[torch.bfloat16])
     cotangents = [cotangent(case["v"]), cotangent(case["initial_state"])]
     for _ in range(20):
-        assert_identical(gradients(case, "triton", cotangents=cotangents).values(), first.values())
+        assert_identical(gradients(case, kernels, cotangents=cotangents).values(), first.values())
 
 
 @pytest.mark.gpu
@@ -223,30 +248,92 @@ def test_other_dtypes_and_head_sizes(dtype, dims):
 
 
 @pytest.mark.gpu
-def test_nan_in_one_sequence_changes_no_bit_of_anothers_gradients():
+@pytest.mark.memcheck
+def test_every_length_of_a_last_block(kernels):
+    case = raw_case([1, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 97, 127], heads=4, gate="bounded_slow")
+    case |= {name: case[name][:, :, ::2] for name in "qk"}
+    got, want = gradients(case, kernels), gradients(case, "torch", dtype=torch.float64)
+    for start, end in itertools.pairwise(case["cu_seqlens"].tolist()):
+        own = ({name: found[name][:, start:end] for name in "qkvg"} for found in (got, want))
+        assert_gradients_close(*own, TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+def test_boundaries_out_of_order_or_range_cause_no_stray_access_and_no_hang(kernels):
+    case = raw_case([70, 60, 1, 1])
+    want = gradients(case, kernels)
+    gradients(case | {"cu_seqlens": boundaries(-5, 1000, 3, 131, 2)}, kernels)
+    assert_identical(gradients(case, kernels).values(), want.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gate_dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_float16_inputs_with_a_gate_of_any_dtype(kernels, gate_dtype):
+    case = raw_case([130, 20], heads=8, dtype=torch.float16)
+    case["g"] = case["g"].to(gate_dtype)
+    assert_gradients_right(case, kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+def test_misaligned_inputs_and_a_broadcast_gradient_give_the_plain_result(kernels):
+    case = dense(raw_case([70, 70], heads=4))
+    broadcast = cotangent(case["v"][:1, :1, :1]).expand_as(case["v"])
+    d_final = cotangent(case["initial_state"])
+    want = gradients(case, kernels, cotangents=[broadcast.contiguous(), d_final])
+    assert_identical(gradients(case, kernels, cotangents=[broadcast, d_final]).values(), want.values())
+    shifted = case | {name: F.pad(case[name], (1, 0))[..., 1:] for name in PER_TOKEN}
+    assert_gradients_close(gradients(shifted, kernels, cotangents=[broadcast, d_final]), want, 1e-3)
+
+
+@pytest.mark.gpu
+def test_a_sequence_has_the_same_bits_alone_as_among_many(kernels):
+    """On Hopper two CTAs share each of a few states, and one takes each of many."""
+    many = raw_case([100] * 20, heads=4)
+    alone = rows(many, 0, 100, many["initial_state"][:1])
+    got, want = (gradients(x, kernels, cotangents=[x["v"], x["initial_state"]]) for x in (many, alone))
+    assert_identical([got[name][:, :100] for name in PER_TOKEN], [want[name] for name in PER_TOKEN])
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_the_trial_passes_the_tuned_kernels_and_notices_a_wrong_scale(gate_form):
+    def scaled(factor):
+        def differentiate(inputs, options, backend, *rest):
+            scale = 0.1 * (1 if backend == "torch" else factor)
+            return dispatch.run(inputs, options._replace(scale=scale), backend, *rest)
+
+        return gradient_error(differentiate, hopper.BACKEND, torch.device(DEVICE), gate_form == "per_head")
+
+    assert scaled(1) <= trial.TOLERANCE < scaled(1.02)
+
+
+@pytest.mark.gpu
+def test_nan_in_one_sequence_changes_no_bit_of_anothers_gradients(kernels):
     case = raw_case([70, 50])
-    want = gradients(case, "triton")
+    want = gradients(case, kernels)
     case["k"][:, 69] = torch.nan
-    got = gradients(case, "triton")
+    got = gradients(case, kernels)
     assert_identical(*([found[name][:, 70:] for name in PER_TOKEN] for found in (got, want)))
     assert got["v"][:, :70].isnan().any()
 
 
 @pytest.mark.gpu
-def test_a_captured_step_replays_with_other_boundaries():
+def test_a_captured_step_replays_with_other_boundaries(kernels):
     case = raw_case([100, 60])
     cotangents = [cotangent(case["v"]), cotangent(case["initial_state"])]
-    gradients(case, "triton", cotangents=cotangents)
+    gradients(case, kernels, cotangents=cotangents)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        got = gradients(case, "triton", cotangents=cotangents)
+        got = gradients(case, kernels, cotangents=cotangents)
     case["cu_seqlens"].copy_(boundaries(0, 7, 140))
     graph.replay()
-    assert_identical(got.values(), gradients(case, "triton").values())
+    assert_identical(got.values(), gradients(case, kernels).values())
 
 
 @pytest.mark.gpu
 @pytest.mark.large
-def test_gradients_past_two_to_the_31_elements():
+def test_gradients_past_two_to_the_31_elements(kernels):
     """The last sequence of a huge batch has the bits that it has alone."""
     tokens, alone = 175_000, raw_case([100], heads=96) | {"initial_state": None}
     case = alone | {
@@ -255,7 +342,7 @@ def test_gradients_past_two_to_the_31_elements():
     case["cu_seqlens"] = boundaries(0, tokens - 100, tokens)
 
     def output_of(case):
-        return run(case, "triton")[:1]
+        return run(case, kernels)[:1]
 
     got, want = (differentiate(output_of, x, cotangents=[x["v"]]) for x in (case, alone))
     assert_identical([got[name][:, -100:] for name in PER_TOKEN], [want[name] for name in PER_TOKEN])

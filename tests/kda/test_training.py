@@ -118,15 +118,23 @@ def test_an_accelerated_kimi_linear_follows_the_stock_models_loss_curve(document
 @pytest.fixture
 def short_shapes(monkeypatch):
     monkeypatch.setitem(workloads.SHAPES, "h32_1x2048", (8, [70, 30]))
+    monkeypatch.setitem(workloads.GDN_SHAPES, "h32_1x2048", (4, 8, [70, 30]))
 
 
-def test_the_benchmark_checks_every_gradient_and_times_the_step(tmp_path, capsys, short_shapes):
-    choices = ["--shapes", "h32_1x2048", "--gates", "softplus", "--peers"]
+@pytest.mark.parametrize("gate", ["softplus", "per_head"])
+def test_the_benchmark_checks_every_gradient_and_times_the_step(tmp_path, capsys, short_shapes, gate):
+    choices = ["--shapes", "h32_1x2048", "--gates", gate, "--peers"]
     assert main(["bench", "kda", "--train", *choices, "--output", str(tmp_path)]) == 0
     assert "| h32_1x2048" in capsys.readouterr().out
     [row] = json.loads((tmp_path / "training.json").read_text())["rows"]
     assert row["results"]["tilewright"]["us"] > 0
     assert [0 < error <= 1.5e-2 for error in row["results"]["tilewright"]["errors"].values()] == [True] * 8
+
+
+def test_only_the_training_benchmark_takes_a_gate_for_each_head(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "kda", "--gates", "per_head"])
+    assert "needs --train" in capsys.readouterr().err
 
 
 def test_the_benchmark_does_not_time_a_wrong_gradient(monkeypatch, short_shapes):

@@ -2,6 +2,7 @@
 
 import collections
 import importlib.metadata
+import itertools
 import re
 import subprocess
 import tempfile
@@ -26,7 +27,7 @@ class Binary:
     loops: list[collections.Counter]
     """The instructions between each backward branch and its target."""
     stale_descriptors: int
-    """wgmmas whose descriptor register is not written in their own stretch of code."""
+    """wgmmas whose descriptor register was last written in another arm of a branch."""
     assembly: str
     """PTX or AMDGCN."""
 
@@ -71,14 +72,16 @@ def read_binary(kernel):
 
 def count_stale_descriptors(code):
     """ptxas 12.8 can compute a descriptor in one arm of a branch, and use it in both."""
-    written, stale = set(), 0
-    for _, opcode, rest in code:
-        if opcode == "BRA" and not rest.startswith("@"):
-            written.clear()
+    written, forks, stale = {}, {}, 0
+    for (address, opcode, rest), (following, *_) in itertools.pairwise(code):
+        if opcode == "BRA" and rest.startswith("@"):
+            forks.setdefault(int(TARGET.search(rest)[0], 16), address)
+        elif opcode == "BRA":  # an arm ends, and only what was last written before its fork holds in the next
+            written = {register: at for register, at in written.items() if at < forks.get(following, 0)}
         elif used := re.search(r"gdesc\[UR(\d+)", rest):
             stale += int(used[1]) + 2 not in written
         elif target := re.match(r"@?\S* UR(\d+),", rest):
-            written.add(int(target[1]))
+            written[int(target[1])] = address
     return stale
 
 

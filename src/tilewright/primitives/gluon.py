@@ -21,6 +21,8 @@ async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
+WIDEST_SWIZZLE = 128
+"""In bytes."""
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
 
@@ -33,9 +35,10 @@ def capability(_semantic: Any = None) -> gl.constexpr:
 def tensor_map(
     base: Buffer, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
 ) -> TensorMap:
-    """A TMA view of 16-bit elements, with the widest swizzle that the box allows."""
+    """A TMA view, with the widest swizzle that the box allows."""
+    size = base.dtype.itemsize
     layout = gl.NVMMASharedLayout(
-        swizzle_byte_width=min(2 * box[-1], 128), element_bitwidth=16, rank=len(box)
+        swizzle_byte_width=min(size * box[-1], WIDEST_SWIZZLE), element_bitwidth=8 * size, rank=len(box)
     )
     return TensorMap(base, shape, strides, box, layout)
 

@@ -133,6 +133,15 @@ def scaled(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def scaled_sum(x: gl.tensor, factor: gl.tensor, addend: gl.tensor) -> gl.tensor:
+    """`scaled(x, factor) + addend`, for bf16, two at a time."""
+    operands = [x, factor.to(gl.bfloat16), addend]
+    return gl.inline_asm_elementwise(
+        "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.bfloat16, True, 2
+    )
+
+
+@gluon.jit
 def masked(x: gl.tensor, keep: gl.tensor) -> gl.tensor:
     """`where(keep, x, 0)` for 16-bit elements, without taking their registers apart."""
     mask = gl.where(keep, -1, 0).to(gl.int16)

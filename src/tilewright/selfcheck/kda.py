@@ -133,7 +133,7 @@ def _decode(per_head: bool, backend: str) -> float:
     return error(*zip(got, recurrent_kda(**case), strict=True))
 
 
-@_check("gradients under a model's gates", 1.5e-2, ["triton"])
+@_check("gradients under a model's gates", 1.5e-2, ["hopper", "triton"])
 def _gradients(per_head: bool, backend: str) -> float:
     case = _case(per_head, [70, 30])
     leaves = [case[name].requires_grad_() for name in ("q", "k", "v", "g", "beta", "initial_state")]

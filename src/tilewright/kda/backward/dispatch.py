@@ -1,30 +1,44 @@
 """Takes a backward pass through plan and launch. The plan is cached by the tensors' specs."""
 
 import functools
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from tilewright.kda.backward.buffers import make_differentiator
+from tilewright.kda.backward.hopper import plan as hopper
 from tilewright.kda.backward.portable import plan as kernels
-from tilewright.kda.backward.portable.buffers import make_differentiator
 from tilewright.kda.backward.problem import DIFFERENTIABLE, BackwardProblem, Differentiator, Gradients
 from tilewright.kda.check import check
 from tilewright.kda.dispatch import VECTORS
 from tilewright.kda.problem import KdaInputs, KdaOptions
 from tilewright.kda.pytorch import gradients as pytorch_gradients
 from tilewright.kda.pytorch import plan as pytorch
+from tilewright.kda.trial import gradient_error
 from tilewright.runtime.cache import SpecCache
 from tilewright.runtime.dispatch import Backend, Dispatcher
 from tilewright.runtime.tensors import TensorSpec
 
 TORCH = Backend(name="torch", plan=lambda backward, device: pytorch.plan(backward.forward, device))
-BACKWARD = Dispatcher(op="KDA's backward pass", backends=[kernels.BACKEND, TORCH])
-"""One set of kernels serves every GPU backend of the forward pass."""
+
+
+def _try(backend: Backend, device: torch.device, per_head: bool = False) -> float:
+    return gradient_error(run, backend, device, per_head)
+
+
+BACKWARD = Dispatcher(
+    op="KDA's backward pass", backends=[hopper.BACKEND, kernels.BACKEND, TORCH], trial_error=_try
+)
+PER_HEAD_BACKWARD = replace(
+    BACKWARD, op="Gated DeltaNet's backward pass", trial_error=functools.partial(_try, per_head=True)
+)
 
 
 def run(
     inputs: KdaInputs[Tensor],
     options: KdaOptions,
-    backend: str,
+    backend: str | Backend,
     d_out: Tensor,
     d_final: Tensor | None,
     state_only: bool,
@@ -51,13 +65,15 @@ def wanted(inputs: KdaInputs[Tensor], state_only: bool) -> dict[str, Tensor]:
 
 
 def _find_differentiator(
-    specs: tuple[TensorSpec, ...], options: KdaOptions, backend: str, state_only: bool
+    specs: tuple[TensorSpec, ...], options: KdaOptions, backend: str | Backend, state_only: bool
 ) -> Differentiator:
     problem = check(KdaInputs._make(specs[:-2]), options._replace(recurrent=False))
     if problem.tokens == 0 or problem.sequences == 0:
         return _pass_through
     backward = BackwardProblem(forward=problem, d_out=specs[-2], d_final=specs[-1], state_only=state_only)
-    selection = BACKWARD.dispatch(backward, backend if backend in ("auto", "torch") else "triton")
+    if backend in ("ampere", "blackwell"):  # which have no backward pass of their own
+        backend = "triton"
+    selection = (PER_HEAD_BACKWARD if problem.per_head else BACKWARD).dispatch(backward, backend)
     if selection.backend is TORCH:
         return functools.partial(pytorch_gradients.run, problem, selection.plan)
     return make_differentiator(selection)

@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 
 from tilewright.kda.common.arguments import Tokens
-from tilewright.kda.common.gates import EPSILON, LIFT, decay_over, lifted_log_decay, load_head_gates
+from tilewright.kda.common.gates import LIFT, decay_over, lifted_log_decay, load_head_gates
 from tilewright.kda.common.rows import is_live, load_rows
-from tilewright.primitives.strided import Strided
 from tilewright.primitives.varlen import Span
 
 
@@ -43,30 +42,10 @@ class HeadDecays(NamedTuple):
 
 
 @triton.jit
-def inverse_norm(
-    x: Strided,
-    chunk: Span,
-    head: tl.tensor,
-    token: tl.tensor,
-    tiles: tl.tuple,
-    OPERAND: tl.constexpr,
-    NORMALIZE: tl.constexpr,
-) -> tl.tensor:
-    if NORMALIZE:
-        # The norm of the rounded row, so that the key which updates the state is a unit vector.
-        rows = load_rows(x, chunk, head, token, tl.arange(0, tiles.KEY_TILE)[None, :], tiles.K)
-        rows = rows.to(tl.float32).to(OPERAND).to(tl.float32)
-        return tl.rsqrt(tl.sum(rows * rows, 1, keep_dims=True) + EPSILON)
-    else:
-        return tl.full(token.shape, 1.0, tl.float32)
-
-
-@triton.jit
 def decay_chunk(
     tokens: Tokens,
     chunk: Span,
     head: tl.tensor,
-    key_head: tl.tensor,
     targets: DecayedRows,
     factors: RowFactors,
     tiles: tl.tuple,
@@ -79,7 +58,7 @@ def decay_chunk(
     GATE: tl.constexpr = tl.float32 if tl.float32 == OPERAND else tl.float16
     SIZE: tl.constexpr = targets.q.shape[0]
     i, j = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
-    live = is_live(chunk, i)
+    live, key_head = is_live(chunk, i), head.to(tl.int32) // tokens.group.to(tl.int32)
     if tokens.gates.PER_HEAD:
         decays = sum_spans(load_head_gates(tokens.gates, chunk.batch, chunk.start + i, head, live))
     qk, kk = tl.zeros([SIZE, SIZE], tl.float32), tl.zeros([SIZE, SIZE], tl.float32)

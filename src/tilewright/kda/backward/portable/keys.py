@@ -12,29 +12,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kda.backward.portable.activation_gradients import through_gate, through_norm
-from tilewright.kda.backward.portable.chunks import clear_padding, own_chunk
-from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, Heads, Record, record_at
+from tilewright.kda.backward.activation_gradients import through_gate, without_part_along
+from tilewright.kda.backward.arguments import Heads, TokenGradients, rows_of_record
+from tilewright.kda.backward.portable.padding import clear_padding
+from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, Record, record_at
 from tilewright.kda.common.arguments import Tokens
-from tilewright.kda.common.gates import FLOOR, LIFT, LOG2_E, READY, lifted_log_decay
+from tilewright.kda.common.gates import (
+    LIFT,
+    READY,
+    lifted_log_decay,
+    load_bias,
+    load_log_rate,
+    rate_of,
+)
 from tilewright.kda.common.products import is_late, levels_of, separated, to_border
 from tilewright.kda.common.rows import is_live, load_rows, store_rows
 from tilewright.primitives.strided import Strided
 from tilewright.primitives.varlen import Sequences, Span
-
-
-class KeyGradients(NamedTuple):
-    """With a gate for each channel, q's and k's gradients have a head for each value head."""
-
-    q: Strided
-    k: Strided
-    g: Strided
-    parameters: tl.tensor
-    """[chunks, HV, 2, K]: each chunk's share of the gradients of `A_log` and of `dt_bias`.
-
-    With a gate for each head, the last axis has one entry.
-    """
-    END: tl.constexpr = tl.constexpr(0)  # see `tilewright.runtime.kernel`
 
 
 class Columns(NamedTuple):
@@ -53,10 +47,10 @@ def kda_backward_keys(
     tiles: BackwardTiles,
     tokens: Tokens,
     d_out: Strided,
-    targets: KeyGradients,
+    targets: TokenGradients,
 ) -> None:
     """Computes the gradients of q, k and g, with a program for each chunk index and head."""
-    chunk, head = own_chunk(sequences, heads)
+    chunk, head = rows_of_record(sequences, heads, tl.program_id(0), CHUNK)
     for n in tl.static_range(3):
         clear_padding(targets[n], sequences, chunk.chunk_index, head, tiles.K, tiles.KEY_TILE)
     if chunk.start < chunk.end:
@@ -75,7 +69,7 @@ def kda_backward_keys(
 def differentiate_part(
     tokens: Tokens,
     d_out: Strided,
-    targets: KeyGradients,
+    targets: TokenGradients,
     record: Record,
     chunk: Span,
     head: tl.tensor,
@@ -99,15 +93,25 @@ def differentiate_part(
     store_rows(targets.q, chunk, head, token, channel, tiles.K, d.q)
     store_rows(targets.k, chunk, head, token, channel, tiles.K, d.k)
 
-    d_g = tl.where(~live | (x.g <= FLOOR * LIFT), 0.0, d.g)
+    g = load_rows(tokens.gates.g, chunk, head, token, channel, tiles.K)  # again, to spare registers
+    rate, bias = rate_of(load_log_rate(tokens.gates, head)), load_bias(tokens.gates, head, channel, tiles.K)
+    d_g, d_rate = through_gate(tokens.gates, g, rate, bias, live, x.g, d.g)
     if tokens.gates.form != READY:
-        g = load_rows(tokens.gates.g, chunk, head, token, channel, tiles.K)  # again, to spare registers
-        log_decay = x.g.to(tl.float32) * (1 / (LIFT * LOG2_E))
-        d_g, d_rate = through_gate(tokens.gates, g, log_decay, d_g, head, channel, tiles.K)
         shares = targets.parameters + (chunk.chunk_index * tokens.heads + head) * (2 * tiles.K) + channel
         tl.store(shares, tl.sum(d_rate, 1, keep_dims=True), channel < tiles.K)
         tl.store(shares + tiles.K, tl.sum(d_g, 1, keep_dims=True), channel < tiles.K)
     store_rows(targets.g, chunk, head, token, channel, tiles.K, d_g)
+
+
+@triton.jit
+def through_norm(
+    x: Strided, d_x: Strided, chunk: Span, head: tl.tensor, key_head: tl.tensor, tiles: BackwardTiles
+) -> None:
+    """Takes out of a stored gradient its part along `x`, which the norm undoes."""
+    token, channel = tl.arange(0, CHUNK)[:, None], tl.arange(0, tiles.KEY_TILE)[None, :]
+    rows = load_rows(x, chunk, key_head, token, channel, tiles.K).to(tl.float32)
+    d_rows = load_rows(d_x, chunk, head, token, channel, tiles.K).to(tl.float32)
+    store_rows(d_x, chunk, head, token, channel, tiles.K, without_part_along(rows, d_rows, 1))
 
 
 @triton.jit

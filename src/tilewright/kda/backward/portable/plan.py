@@ -1,21 +1,18 @@
 """How the backward kernels run a call. They take every call that the `triton` backend takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from tilewright.kda.backward.problem import BackwardProblem
+from tilewright.kda.backward.workspace import HeadWorkspace, plan_passes
 from tilewright.kda.common.limits import LARGEST_DIM, decline, needs_float32, tile_for
-from tilewright.kda.common.workspace import count_chunks
 from tilewright.runtime.device import Device
 from tilewright.runtime.dispatch import Backend
-from tilewright.runtime.tensors import cdiv, round_up
+from tilewright.runtime.tensors import round_up
 
 CHUNK = 32
 """Shorter chunks keep more states, and longer ones do not fit in the registers of `keys`."""
-SCRATCH_BUDGET = 1 << 30
-FEWEST_HEADS = 8
-"""The fewest heads in a pass, whatever the budget: the scans of fewer would leave most of a GPU idle."""
 
 
 @dataclass(frozen=True)
@@ -40,18 +37,9 @@ class BackwardPlan:
     """The pipeline depth of the loads in the scans and in `keys`."""
     pdl: bool
     """Whether the two scans, which do not depend on each other, run side by side."""
-    chunks: int
-    """The chunk indices of one head."""
-    heads_per_program: int
-    """The value heads in one program of `keys` or `shared_keys`, which no pass divides."""
-    heads_per_pass: int
-    """Passes run one after another in the same scratch."""
-    record_bytes: int
-    """Scratch for one chunk of one head."""
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self.chunks * self.heads_per_pass * self.record_bytes
+    workspace: HeadWorkspace
+    copies: dict[str, torch.dtype] = field(default_factory=dict)
+    """Empty, since these kernels read any tensor where it lies."""
 
 
 def plan(backward: BackwardProblem, device: Device) -> BackwardPlan:
@@ -71,10 +59,6 @@ def plan(backward: BackwardProblem, device: Device) -> BackwardPlan:
     padded_values = round_up(problem.value_dim, value_tile)
     elements = CHUNK * (3 * key_tile + 5 * CHUNK + 2 * padded_values) + 2 * key_tile * padded_values
     record_bytes = elements * operand_dtype.itemsize + 4 * (key_tile + 4 * CHUNK)
-    chunks = count_chunks(problem, CHUNK)
-    most_heads = max(SCRATCH_BUDGET // (chunks * record_bytes), FEWEST_HEADS)
-    together = problem.value_heads // problem.heads if problem.per_head else 1
-    groups = problem.value_heads // together
     return BackwardPlan(
         operand_dtype=operand_dtype,
         precision=precision if device.capability else "ieee",
@@ -87,10 +71,7 @@ def plan(backward: BackwardProblem, device: Device) -> BackwardPlan:
         value_slice=cut(problem.value_dim, 32),
         stages=1 if precise or key_tile > 128 else 3 if tuned else 2,
         pdl=tuned,
-        chunks=chunks,
-        heads_per_program=together,
-        heads_per_pass=together * cdiv(groups, cdiv(groups, max(most_heads // together, 1))),
-        record_bytes=record_bytes,
+        workspace=plan_passes(problem, CHUNK, record_bytes),
     )
 
 

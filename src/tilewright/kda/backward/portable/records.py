@@ -27,13 +27,6 @@ class BackwardTiles(NamedTuple):
     UNROLLED_LEVELS: tl.constexpr = tl.constexpr(5)
 
 
-class Heads(NamedTuple):
-    """The value heads of one pass."""
-
-    first: tl.int64
-    size: tl.int64
-
-
 class Record(NamedTuple):
     """Pointers to row-major matrices, and then to float32 vectors."""
 

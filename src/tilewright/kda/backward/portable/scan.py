@@ -7,7 +7,8 @@ and stays in registers.
 import triton
 import triton.language as tl
 
-from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, Heads, Record, record_at
+from tilewright.kda.backward.arguments import Heads
+from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, Record, record_at
 from tilewright.kda.common.rows import load_rows
 from tilewright.kda.common.states import Cells, States, close_state, open_state
 from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait

@@ -7,12 +7,19 @@ nothing has to cancel.
 import triton
 import triton.language as tl
 
-from tilewright.kda.backward.portable.activation_gradients import through_gate, without_part_along
-from tilewright.kda.backward.portable.chunks import clear_padding, own_chunk
-from tilewright.kda.backward.portable.keys import KeyGradients, exchange, meet_states, widened
-from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, Heads, record_at
+from tilewright.kda.backward.activation_gradients import through_gate, without_part_along
+from tilewright.kda.backward.arguments import Heads, TokenGradients, rows_of_record
+from tilewright.kda.backward.portable.keys import exchange, meet_states, widened
+from tilewright.kda.backward.portable.padding import clear_padding
+from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, record_at
 from tilewright.kda.common.arguments import Tokens
-from tilewright.kda.common.gates import FLOOR, LIFT, LOG2_E, READY, load_head_gates
+from tilewright.kda.common.gates import (
+    READY,
+    load_bias,
+    load_head_gates,
+    load_log_rate,
+    rate_of,
+)
 from tilewright.kda.common.products import sum_spans
 from tilewright.kda.common.rows import is_live, load_rows, store_rows
 from tilewright.primitives.strided import Strided
@@ -27,11 +34,12 @@ def kda_backward_shared_keys(
     tiles: BackwardTiles,
     tokens: Tokens,
     d_out: Strided,
-    targets: KeyGradients,
+    targets: TokenGradients,
 ) -> None:
     """Computes the gradients of q, k and g, with a program for each chunk index and head of q and k."""
     group = tokens.group.to(tl.int32)
-    chunk, key_head = own_chunk(sequences, Heads(heads.first // group, heads.size // group))
+    key_heads = Heads(heads.first // group, heads.size // group)
+    chunk, key_head = rows_of_record(sequences, key_heads, tl.program_id(0), CHUNK)
     clear_padding(targets.q, sequences, chunk.chunk_index, key_head, tiles.K, tiles.KEY_TILE)
     clear_padding(targets.k, sequences, chunk.chunk_index, key_head, tiles.K, tiles.KEY_TILE)
     for member in range(group):
@@ -45,7 +53,7 @@ def differentiate_group(
     scratch: tl.tensor,
     tokens: Tokens,
     d_out: Strided,
-    targets: KeyGradients,
+    targets: TokenGradients,
     chunk: Span,
     key_head: tl.tensor,
     tiles: BackwardTiles,
@@ -92,14 +100,14 @@ def differentiate_group(
 
 @triton.jit
 def store_gate_gradients(
-    tokens: Tokens, targets: KeyGradients, chunk: Span, head: tl.tensor, gates: tl.tensor, d_g: tl.tensor
+    tokens: Tokens, targets: TokenGradients, chunk: Span, head: tl.tensor, gates: tl.tensor, d_g: tl.tensor
 ) -> None:
     """Takes the gradient of a column of log decays back through the floor and the activation."""
     token = tl.arange(0, CHUNK)[:, None]
-    d_g = tl.where(~is_live(chunk, token) | (gates <= FLOOR * LIFT), 0.0, d_g)
+    g = load_rows(tokens.gates.g, chunk, head, token, 0, 1)
+    rate, bias = rate_of(load_log_rate(tokens.gates, head)), load_bias(tokens.gates, head, 0, 1)
+    d_g, d_rate = through_gate(tokens.gates, g, rate, bias, is_live(chunk, token), gates, d_g)
     if tokens.gates.form != READY:
-        g = load_rows(tokens.gates.g, chunk, head, token, 0, 1)
-        d_g, d_rate = through_gate(tokens.gates, g, gates * (1 / (LIFT * LOG2_E)), d_g, head, 0, 1)
         shares = targets.parameters + (chunk.chunk_index * tokens.heads + head) * 2
         tl.store(shares, tl.sum(d_rate))
         tl.store(shares + 1, tl.sum(d_g))

@@ -3,13 +3,14 @@
 import triton
 import triton.language as tl
 
-from tilewright.kda.backward.portable.activation_gradients import sigmoid_derivative
-from tilewright.kda.backward.portable.chunks import clear_padding, own_chunk
-from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, Heads, record_at
+from tilewright.kda.backward.activation_gradients import beta_derivative
+from tilewright.kda.backward.arguments import Heads, rows_of_record
+from tilewright.kda.backward.portable.padding import clear_padding
+from tilewright.kda.backward.portable.records import CHUNK, BackwardTiles, record_at
 from tilewright.kda.common.gates import Betas
 from tilewright.kda.common.rows import load_rows, store_rows
 from tilewright.primitives.strided import Strided
-from tilewright.primitives.varlen import Sequences, Span
+from tilewright.primitives.varlen import Sequences
 
 
 @triton.jit
@@ -25,7 +26,7 @@ def kda_backward_values(
 ) -> None:
     """Computes the gradients of v, beta and the pairs, with a program for each chunk index and head."""
     OPERAND: tl.constexpr = scratch.dtype.element_ty
-    chunk, head = own_chunk(sequences, heads)
+    chunk, head = rows_of_record(sequences, heads, tl.program_id(0), CHUNK)
     clear_padding(d_v, sequences, chunk.chunk_index, head, tiles.V, tiles.VALUE_SLICE)
     clear_padding(d_beta, sequences, chunk.chunk_index, head, 1, 1)
     if chunk.start < chunk.end:
@@ -42,7 +43,8 @@ def kda_backward_values(
             d_qk = tl.dot(do, tl.trans(r), d_qk, input_precision=tiles.PRECISION)
             d_kk = tl.dot(du, tl.trans(r), d_kk, input_precision=tiles.PRECISION)
 
-        store_rows(d_beta, chunk, head, i, 0, 1, diagonal(d_kk) * beta_derivative(betas, chunk, head, i))
+        slope = beta_derivative(betas, load_rows(betas.beta, chunk, head, i, 0, 1))
+        store_rows(d_beta, chunk, head, i, 0, 1, diagonal(d_kk) * slope)
         written = tl.load(record.beta + j) * tl.load(record.k_factor + j)
         d_qk *= tl.load(record.q_factor + i) * written
         d_kk *= -beta * tl.load(record.k_factor + i) * written
@@ -62,12 +64,3 @@ def mirrored(square: tl.tensor) -> tl.tensor:
     """The symmetric matrix with this lower triangle."""
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     return tl.where(j <= i, square, tl.trans(square))
-
-
-@triton.jit
-def beta_derivative(betas: Betas, chunk: Span, head: tl.tensor, token: tl.tensor) -> tl.tensor:
-    if betas.ceiling == 0:
-        return 1.0
-    else:
-        logit = load_rows(betas.beta, chunk, head, token, 0, 1).to(tl.float32)
-        return betas.ceiling * sigmoid_derivative(logit)

@@ -12,6 +12,7 @@ from tilewright.kda.intra_chunk.slices import Form
 from tilewright.kda.prefill.hopper.compose import PARTS, kda_compose
 from tilewright.kda.prefill.hopper.copies import kda_copy
 from tilewright.kda.prefill.hopper.costs import HEAD_PREPARERS, PREPARERS
+from tilewright.kda.prefill.hopper.maps import chunk_map, image_map, rows_map
 from tilewright.kda.prefill.hopper.on_chip.kernel import kda_on_chip
 from tilewright.kda.prefill.hopper.operands import WIDTH
 from tilewright.kda.prefill.hopper.per_head.kernel import kda_per_head
@@ -28,7 +29,7 @@ from tilewright.kda.prefill.hopper.plan import (
 from tilewright.kda.prefill.hopper.schedule import SIZE, kda_schedule
 from tilewright.kda.prefill.hopper.streamed.prepare import kda_prepare
 from tilewright.kda.prefill.hopper.streamed.scan import kda_scan
-from tilewright.kda.prefill.hopper.streamed.scratch import IMAGE, IMAGE_ROW, Scratch
+from tilewright.kda.prefill.hopper.streamed.scratch import Scratch
 from tilewright.kda.prefill.hopper.work_table import Tables
 from tilewright.kda.problem import KdaProblem
 from tilewright.primitives.gluon import tensor_map
@@ -137,7 +138,8 @@ def _stream(
     pitch, loaded = chunk_bytes(plan.solve_parts, plan.halfway), chunk_bytes(plan.solve_parts, False)
     scratch = Scratch(call.scratch(torch.int8), form, **constants(CHUNK_BYTES=pitch, LOADED_BYTES=loaded))
     tables = _tables(call, plan.streamed)
-    maps = (_operand_map(call, plan, pitch, loaded), *_token_maps(call))
+    operands = image_map(call.scratch(torch.bfloat16), plan.keys_offset // pitch, pitch, loaded, STAGE_BYTES)
+    maps = (operands, *_token_maps(call))
     scanned = (*maps, scratch, *targets, pass_, tables)
     units, parts = plan.bounds.multiprocessors * plan.bounds.streamed, plan.bounds.split_workers
     return [
@@ -175,10 +177,10 @@ def _input_maps(problem: KdaProblem, plan: KdaHopperPlan, tokens: Tokens, v: Str
     rows = plan.workspace.width * CHUNK if plan.copies_keys else problem.tokens
     shape = (problem.batch, rows, problem.heads)
     keys = [
-        _raw_map(x, shape) if problem.per_head else _chunk_map(x, shape, DIM // WARPS.value)
+        rows_map(x, shape) if problem.per_head else chunk_map(x, shape, DIM // WARPS.value)
         for x in (tokens.q, tokens.k)
     ]
-    return [*keys, _chunk_map(v, problem.out_shape[:3], WIDTH.value)]
+    return [*keys, chunk_map(v, problem.out_shape[:3], WIDTH.value)]
 
 
 def _contiguous(data: Buffer, tokens: int, heads: int) -> Strided:
@@ -199,31 +201,6 @@ def _tables(call: KdaCall, layout: TableLayout) -> Tables:
         sync_flags=call.scratch(torch.int32, layout.sync_flags),
         marks=call.scratch(torch.int32, layout.marks),
     )
-
-
-def _chunk_map(x: Strided, shape: tuple[int, ...], width: int) -> TensorMap:
-    """The view that `load_chunk` describes, of a tensor with this batch, tokens and heads."""
-    (batch, tokens, heads), strides = shape, [n * x.strides.vector.value for n in x.strides[:3]]
-    extents, box = (batch, heads, DIM // width, tokens, width), (1, 1, DIM // width, CHUNK, width)
-    return tensor_map(x.data, extents, (strides[0], strides[2], width, strides[1], 1), box)
-
-
-def _raw_map(x: Strided, shape: tuple[int, ...]) -> TensorMap:
-    """The view that `load_raw` describes."""
-    (batch, tokens, heads), strides = shape, [n * x.strides.vector.value for n in x.strides[:3]]
-    box = (1, 1, CHUNK, WIDTH.value)
-    return tensor_map(x.data, (batch, heads, tokens, DIM), (strides[0], strides[2], strides[1], 1), box)
-
-
-def _operand_map(call: KdaCall, plan: KdaHopperPlan, pitch_bytes: int, loaded_bytes: int) -> TensorMap:
-    """The TMA view of the workspace.
-
-    A box is a stage, whose last rows lie outside the map and are not read.
-    """
-    row = IMAGE_ROW.value
-    shape = (plan.keys_offset // pitch_bytes, loaded_bytes // (2 * row), row)
-    box = (1, STAGE_BYTES // (2 * row), row)
-    return TensorMap(call.scratch(torch.bfloat16), shape, (pitch_bytes // 2, row, 1), box, IMAGE.value)
 
 
 def _token_maps(call: KdaCall) -> tuple[TensorMap, TensorMap]:

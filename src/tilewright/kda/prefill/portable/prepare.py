@@ -7,17 +7,9 @@ import triton
 import triton.language as tl
 
 from tilewright.kda.common.arguments import Tokens
-from tilewright.kda.common.gates import load_beta
-from tilewright.kda.common.products import (
-    DecayedRows,
-    RowFactors,
-    decay_chunk,
-    inverse_norm,
-    levels_of,
-    separated,
-)
-from tilewright.kda.common.rows import is_live
+from tilewright.kda.common.products import DecayedRows, RowFactors, decay_chunk
 from tilewright.kda.common.segments import WorkspacePass, claim_block
+from tilewright.kda.common.solve import find_factors, resolve, store_solve
 from tilewright.kda.prefill.portable import plan
 from tilewright.kda.prefill.portable.operands import OperandPointers, PrefillTiles, operands_at
 from tilewright.primitives.varlen import Sequences, Span
@@ -50,37 +42,18 @@ def prepare_chunk(
 ) -> None:
     """Keys stay as they came, exact in their own dtype, and their norms go into the small matrices."""
     SLICE: tl.constexpr = tiles.KEY_SLICE
-    OPERAND: tl.constexpr = operands.q.dtype.element_ty
-    i, key_head = tl.arange(0, CHUNK)[:, None], head // tokens.group.to(tl.int32)
-    q_factor = inverse_norm(tokens.q, chunk, key_head, i, tiles, OPERAND, tokens.NORMALIZE) * tokens.scale
-    k_factor = inverse_norm(tokens.k, chunk, key_head, i, tiles, OPERAND, tokens.NORMALIZE)
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    factors = find_factors(tokens, chunk, head, i, tiles, operands.q.dtype.element_ty)
     targets = DecayedRows(operands.q, operands.w, operands.k, operands.decay)
-    qk, kk = decay_chunk(tokens, chunk, head, key_head, targets, RowFactors(q_factor, 1.0, 1.0), tiles)
-    tl.store(operands.qk, qk * q_factor)
-
-    beta = load_beta(tokens.betas, chunk.batch, chunk.start + i, head, is_live(chunk, i))
-    k_factor_j = tl.trans(k_factor)
-    solve = invert(kk * (-beta * k_factor) * k_factor_j, tiles.PRECISION) * k_factor * tl.trans(beta)
-    tl.store(operands.solve, solve)
-    if tiles.SPLIT_SOLVE:
-        tl.store(operands.solve_rest, solve - solve.to(OPERAND).to(tl.float32))
+    qk, kk = decay_chunk(tokens, chunk, head, targets, RowFactors(factors.q, 1.0, 1.0), tiles)
+    tl.store(operands.qk, qk * factors.q)
+    inverse = tl.where(i == j, 1.0, factors.beta * resolve(kk, factors, tiles.PRECISION))
+    solve = inverse * factors.k * tl.trans(factors.beta)
+    store_solve(operands.solve, operands.solve_rest, solve, tiles.SPLIT_SOLVE)
 
     # In float32 whatever the inputs: a solve in bf16 diverges on a repeated key with beta near 2.
-    solve *= -k_factor_j
+    solve *= -tl.trans(factors.k)
     tl.debug_barrier()  # other threads stored the keys
     for first in range(0, tiles.KEY_TILE, SLICE):
         keys = operands.w + first + tl.arange(0, SLICE)[None, :]
         tl.store(keys, tl.dot(solve, tl.load(keys).to(tl.float32), input_precision=tiles.PRECISION))
-
-
-@triton.jit
-def invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`(I - lower)^-1` for a strictly lower triangle, by doubling the inverted diagonal blocks."""
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, lower, 0.0))
-    for level in range(1, levels_of(CHUNK)):
-        corner = tl.where(separated(i, j, level), lower, 0.0)
-        inverse += tl.dot(
-            tl.dot(inverse, corner, input_precision=PRECISION), inverse, input_precision=PRECISION
-        )
-    return inverse

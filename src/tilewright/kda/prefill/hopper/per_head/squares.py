@@ -51,13 +51,30 @@ def store_squares(
     """Stores the norms' factors, qk and the triangular system. In either tuple, q's comes before k's."""
     BY_ROW: gl.constexpr = norms[0].type.layout
     beta = stage.beta.load(BY_ROW)
-    q_factor, k_factor = gl.zeros_like(beta) + tokens.scale, gl.zeros_like(beta) + 1.0
-    if tokens.NORMALIZE:
-        q_factor, k_factor = gl.rsqrt(norms[0] + EPSILON) * tokens.scale, gl.rsqrt(norms[1] + EPSILON)
+    q_factor, k_factor = inverse_norms(tokens, norms)
     stage.q_factor.store(q_factor)
     stage.k_factor.store(k_factor)
+    store_system(stage, form, squares, decay, q_factor, beta * -1.0 * k_factor)
+    if form.SOLVE_PARTS == 2:
+        stage.erased.store(beta if tokens.NORMALIZE else beta * norms[1])
+
+
+@gluon.jit
+def inverse_norms(tokens: Tokens, norms: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+    """The factors of q and k, given their squared norms. q's includes the scale."""
+    if tokens.NORMALIZE:
+        return gl.rsqrt(norms[0] + EPSILON) * tokens.scale, gl.rsqrt(norms[1] + EPSILON)
+    else:
+        return gl.zeros_like(norms[0]) + tokens.scale, gl.zeros_like(norms[1]) + 1.0
+
+
+@gluon.jit
+def store_system(
+    stage: HeadStage, form: Form, squares: gl.tuple, decay: gl.tensor, q_factor: gl.tensor, loss: gl.tensor
+) -> None:
+    """Stores qk, and the system: k k^T, with `loss` on its rows and the stage's `k_factor` on its columns."""
     qk = (squares[0] * decay * q_factor[:, None]).to(gl.bfloat16)
-    system = squares[1] * decay * (beta * -1.0 * k_factor)[:, None]  # the inverse never reads its diagonal
+    system = squares[1] * decay * loss[:, None]  # the inverse never reads its diagonal
     barrier()
 
     stage.qk.store(qk)
@@ -65,17 +82,12 @@ def store_squares(
     as_system(stage.solve).store(system.to(gl.float16))
     if form.SOLVE_PARTS == 2:
         as_system(stage.solve_rest).store(rounding_error(system, gl.float16))
-        stage.erased.store(beta if tokens.NORMALIZE else beta * norms[1])
 
 
 @gluon.jit
 def solve_chunk(stage: HeadStage, form: Form) -> gl.tensor:
     """One warp's part: the scan's factors and the inverse. Returns whether that has two parts."""
-    log_decay, whole = stage.log_decay.load(LANES), stage.log_decay.slice(CHUNK - 1, 1).load(LANES)
-    since_start = gl.exp2(log_decay)
-    stage.recall.store(since_start * -1.0 * stage.k_factor.load(LANES))
-    stage.read.store(since_start * stage.q_factor.load(LANES))
-    stage.write.store(gl.exp2(whole - log_decay))
+    store_factors(stage)
     if form.SOLVE_PARTS == 1:
         store_inverse(stage, 1)
         return False
@@ -86,6 +98,15 @@ def solve_chunk(stage: HeadStage, form: Form) -> gl.tensor:
         else:
             store_inverse(stage, 1)
         return precise
+
+
+@gluon.jit
+def store_factors(stage: HeadStage) -> None:
+    log_decay, whole = stage.log_decay.load(LANES), stage.log_decay.slice(CHUNK - 1, 1).load(LANES)
+    since_start = gl.exp2(log_decay)
+    stage.recall.store(since_start * -1.0 * stage.k_factor.load(LANES))
+    stage.read.store(since_start * stage.q_factor.load(LANES))
+    stage.write.store(gl.exp2(whole - log_decay))
 
 
 @gluon.jit
