@@ -41,8 +41,8 @@ from tilewright.kda.backward.hopper.tiles import (
 )
 from tilewright.kda.common.arguments import Tokens
 from tilewright.kda.common.gates import READY, load_bias, load_log_rate, rate_of
+from tilewright.kda.intra_chunk.inverse import rounding_error
 from tilewright.kda.intra_chunk.slices import DIM
-from tilewright.kda.intra_chunk.spans import SQUARE
 from tilewright.kda.prefill.hopper.operands import FLAT
 from tilewright.kda.prefill.hopper.per_head.stages import RAW
 from tilewright.primitives.gluon import barrier, late_zero, reinterpret
@@ -73,10 +73,12 @@ def kda_hopper_backward_keys(
     heads: Heads,
     records: gl.tensor,
     targets: TokenGradients,
+    PARTS: gl.constexpr,
 ) -> None:
     """Differentiates a record at a time, on a persistent grid of one CTA for each multiprocessor.
 
-    One producer warp loads the blocks, and eight consumer warps each take 16 key channels.
+    One producer warp loads the blocks, and eight consumer warps each take 16 key channels. `PARTS` is
+    the number of bf16s that sum to a pair's gradient.
     """
     staged, spans = gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK, DIM], RAW), make_spans()
     stages, records = (
@@ -87,7 +89,7 @@ def kda_hopper_backward_keys(
     pdl_wait(True)
     gl.warp_specialize(
         [
-            (consume, (stages, spans, tokens, sequences, heads, records, targets)),
+            (consume, (stages, spans, tokens, sequences, heads, records, targets, PARTS)),
             (produce, (stages, maps, (q_map, k_map), g_map, tokens.group, sequences, heads, records)),
         ],
         worker_num_warps=[1],
@@ -134,6 +136,7 @@ def consume(
     heads: Heads,
     records: gl.tensor,
     targets: TokenGradients,
+    PARTS: gl.constexpr,
 ) -> None:
     count, record = gl.to_tensor(0), gl.program_id(0)
     while tl.condition(record < records, disable_licm=True):  # or LLVM would hoist addresses, and spill them
@@ -143,7 +146,7 @@ def consume(
                 clear_block(targets[target], sequences, block, head, DIM)
             clear_block(targets.beta, sequences, block, head, 1)
         if block.start < block.end:
-            outputs = differentiate_block(stages, spans, count, tokens, targets, block, head)
+            outputs = differentiate_block(stages, spans, count, tokens, targets, block, head, PARTS)
             store_outputs(outputs, stages.readers, count, tokens, targets, block, head)
             count += 1
         record += gl.num_programs(0)
@@ -158,13 +161,14 @@ def differentiate_block(
     targets: TokenGradients,
     block: Span,
     head: gl.tensor,
+    PARTS: gl.constexpr,
 ) -> BlockOutputs:
     warp, row, _ = indices(filled(0.0, TILE, TILE))
     log_rate, bias = load_log_rate(tokens.gates, head), load_bias(tokens.gates, head, warp * TILE + row, DIM)
     rows = (block.end - block.start).to(gl.int32)
     factors = await_sources(stages.sources, count, rows)
-    pairs = gl.allocate_shared_memory(gl.bfloat16, [2 * BLOCK, BLOCK], SQUARE)
-    pairs.store(pair_gradients(stages.sources, factors, targets.beta, block, head).to(gl.bfloat16))
+    d_k = gl.allocate_shared_memory(gl.bfloat16, [BLOCK, DIM], RAW)
+    pairs = store_pairs(pair_gradients(stages.sources, factors, targets.beta, block, head), d_k, PARTS)
     terms = rounded_tiles(meet_states(stages.sources, factors.slice(Q_FACTOR, 2 * BLOCK), count))
 
     readers, g = (
@@ -176,12 +180,25 @@ def differentiate_block(
     inputs = BlockInputs(readers, g, pairs, rate_of(log_rate + later), bias + later, rows)
     outputs = BlockOutputs(
         q=stages.staged.index(1),
-        k=gl.allocate_shared_memory(gl.bfloat16, [BLOCK, DIM], RAW),
+        k=d_k,
         g=stages.staged.index(0),
         shares=gl.allocate_shared_memory(gl.float32, [TILES * 2 * DIM], FLAT),
     )
     sweep_tiles(inputs, terms, outputs, spans, tokens.gates)
     return outputs
+
+
+@gluon.jit
+def store_pairs(pairs: gl.tensor, d_k: gl.shared_memory_descriptor, PARTS: gl.constexpr) -> gl.tuple:
+    """A second part borrows the place of k's gradient, where a tile overwrites only its own readers' rows."""
+    first = gl.allocate_shared_memory(gl.bfloat16, [2 * BLOCK, BLOCK], RAW)
+    first.store(pairs.to(gl.bfloat16))
+    if PARTS == 2:
+        rest = reinterpret(d_k, gl.bfloat16, [2 * BLOCK, BLOCK], RAW)
+        rest.store(rounding_error(pairs, gl.bfloat16))
+        return first, rest
+    else:
+        return (first,)
 
 
 @gluon.jit

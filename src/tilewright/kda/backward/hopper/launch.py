@@ -148,5 +148,7 @@ def _keys(call: BackwardCall, plan: HopperBackwardPlan, parts: ScratchParts, hea
     programs = min(records // plan.workspace.heads_per_program, plan.multiprocessors)
     args = (call.forward.tokens(), call.forward.sequences(), heads, records, call.targets)
     if problem.per_head:
-        return SHARED_KEYS(programs, *maps, *args)
-    return KEYS(programs, *maps, rows_map(call.forward.strided("g"), shape, BLOCK), *args)
+        return SHARED_KEYS(programs, *maps, *args, PARTS=plan.solve_parts)
+    return KEYS(
+        programs, *maps, rows_map(call.forward.strided("g"), shape, BLOCK), *args, PARTS=plan.solve_parts
+    )

@@ -21,7 +21,10 @@ FACTOR_BYTES = 8 * 4 * BLOCK
 @dataclass(frozen=True)
 class HopperBackwardPlan:
     solve_parts: int
-    """The bf16 numbers that sum to each entry of a chunk's triangular solve."""
+    """The bf16 numbers that sum to each entry of a chunk's triangular solve, and to a pair's gradient.
+
+    With a repeated key and beta near 2, the terms of either cancel.
+    """
     chunk_bytes: int
     """The size of one chunk's operands."""
     workspace: HeadWorkspace

@@ -41,6 +41,7 @@ from tilewright.kda.backward.hopper.products import (
 from tilewright.kda.backward.hopper.rows import clear_block, store_through_norm
 from tilewright.kda.common.arguments import Tokens
 from tilewright.kda.common.gates import READY
+from tilewright.kda.intra_chunk.inverse import rounding_error
 from tilewright.kda.intra_chunk.slices import DIM
 from tilewright.kda.prefill.hopper.per_head.stages import RAW
 from tilewright.primitives.gluon import barrier, pinned
@@ -51,6 +52,7 @@ from tilewright.primitives.warp_matrices import renamed, scaled, scaled_sum
 
 BY_TOKEN = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))
 """Every warp has a whole vector of tokens."""
+LEFT = gl.constexpr(gl.DotOperandLayout(0, BY_BLOCK.value, 2))
 FROM_START, TO_END = gl.constexpr(0), gl.constexpr(1)
 
 
@@ -77,10 +79,12 @@ def kda_hopper_backward_shared_keys(
     heads: Heads,
     records: gl.tensor,
     targets: TokenGradients,
+    PARTS: gl.constexpr,
 ) -> None:
     """Differentiates a group's records at a time, on a persistent grid of one CTA for each multiprocessor.
 
-    One producer warp loads the blocks, and eight consumer warps each take 16 key channels.
+    One producer warp loads the blocks, and eight consumer warps each take 16 key channels. `PARTS` is
+    the number of bf16s that sum to a pair's gradient.
     """
     sources, readers, group = allocate_sources(factors_map), allocate_readers(2), tokens.group.to(gl.int32)
     maps = SourceMaps(states_map, writes_map, d_out_map, d_v_map, factors_map)
@@ -93,7 +97,7 @@ def kda_hopper_backward_shared_keys(
     pdl_wait(True)
     gl.warp_specialize(
         [
-            (consume, (sources, readers, spans, tokens, sequences, key_heads, groups, targets)),
+            (consume, (sources, readers, spans, tokens, sequences, key_heads, groups, targets, PARTS)),
             (produce, (sources, readers, maps, (q_map, k_map), group, sequences, key_heads, groups)),
         ],
         worker_num_warps=[1],
@@ -133,6 +137,7 @@ def consume(
     key_heads: Heads,
     groups: gl.tensor,
     targets: TokenGradients,
+    PARTS: gl.constexpr,
 ) -> None:
     count, index, size = gl.to_tensor(0), gl.program_id(0), tokens.group.to(gl.int32)
     while tl.condition(index < groups, disable_licm=True):  # or LLVM would hoist addresses, and spill them
@@ -146,7 +151,9 @@ def consume(
             member = gl.to_tensor(0)
             while tl.condition(member < size, disable_licm=True):
                 head = key_head * size + member
-                d_q, d_k = add_head(d_q, d_k, sources, count * size + member, group, tokens, targets, head)
+                d_q, d_k = add_head(
+                    d_q, d_k, sources, count * size + member, group, tokens, targets, head, PARTS
+                )
                 member += 1
             q, k = release_readers(readers, count)
             store_through_norm(targets.q, block, key_head, q, as_rows(d_q), tokens.NORMALIZE)
@@ -182,6 +189,7 @@ def add_head(
     tokens: Tokens,
     targets: TokenGradients,
     head: gl.tensor,
+    PARTS: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Adds a value head's gradients of q and k, and stores those of its gates and its betas."""
     block = group.block
@@ -190,6 +198,8 @@ def add_head(
     shared = gl.allocate_shared_memory(gl.bfloat16, [2 * BLOCK, BLOCK], RAW)
     shared.store(pairs.to(gl.bfloat16))
     fence_async_shared()
+    if PARTS == 2:  # now, while the pairs are unrounded. It takes a sum of its own, since registers are short
+        precise = gl.convert_layout(gl.sum(through_pairs(pairs, group, PARTS), 0), BY_TOKEN)
     terms = meet_states(sources, factors.slice(Q_READ, 2 * BLOCK), count)
 
     whole = factors.slice(LOG_DECAY + BLOCK - 1, 1).load(BY_COLUMN)
@@ -198,15 +208,18 @@ def add_head(
     q, k = by_channel(group.readers, 0), by_channel(group.readers, BLOCK)
     d_since, d_until = scaled_sum(q, terms.q, scaled(k, terms.k)), scaled(k, written)
     d_whole = renamed(terms.whole.reshape(DIM), BY_ROW)[:, None] * gl.exp2(whole)[None, :]
-    keys = group.readers.slice(BLOCK, BLOCK).permute([1, 0])
-    # They are the same for each head, but to keep them would spill.
-    products = warpgroup_mma_wait(0, deps=[product(group.readers, keys, BY_BLOCK)])
-    d_g = sum_over_spans(scaled(shared.load(BY_BLOCK), products), d_since, d_until, d_whole, group.spans)
+    d_g = d_whole.broadcast_to(DIM, BLOCK)
+    if PARTS == 1:
+        d_g += through_pairs(shared.load(BY_BLOCK), group, PARTS)
+    d_g = warpgroup_mma(renamed(d_since, LEFT), group.spans.index(FROM_START), d_g, is_async=True)
+    d_g = warpgroup_mma(renamed(d_until, LEFT), group.spans.index(TO_END), d_g, is_async=True)
+    d_g, keys = warpgroup_mma_wait(0, deps=[d_g]), group.readers.slice(BLOCK, BLOCK).permute([1, 0])
 
     d_q = warpgroup_mma(keys, shared.slice(0, BLOCK).permute([1, 0]), d_q, is_async=True)
     d_k = warpgroup_mma(keys, shared.slice(BLOCK, BLOCK).permute([1, 0]), d_k, is_async=True)
     d_k = warpgroup_mma(group.readers.permute([1, 0]), shared, d_k, is_async=True)
-    store_gate_gradients(tokens, targets, block, head, factors, gl.sum(d_g, 0))
+    d_g = gl.convert_layout(gl.sum(d_g, 0), BY_TOKEN)
+    store_gate_gradients(tokens, targets, block, head, factors, d_g + precise if PARTS == 2 else d_g)
     d_q, d_k = warpgroup_mma_wait(0, deps=[d_q, d_k])
     barrier()
     shared._keep_alive()  # or the sum above would use its memory while the products still read it
@@ -232,22 +245,18 @@ def by_channel(readers: gl.shared_memory_descriptor, FIRST: gl.constexpr) -> gl.
 
 
 @gluon.jit
-def sum_over_spans(
-    d_pairs: gl.tensor,
-    d_since: gl.tensor,
-    d_until: gl.tensor,
-    d_whole: gl.tensor,
-    spans: gl.shared_memory_descriptor,
-) -> gl.tensor:
-    """Takes the exponents' gradients to the gates that they span. What remains is to sum over the rows."""
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, BY_BLOCK, 2)
-    zero = gl.zeros([DIM, BLOCK], gl.float32, BY_BLOCK)
-    after_writer = warpgroup_mma(renamed(d_pairs, LEFT), spans.index(TO_END), zero, use_acc=False)
-    reader = pinned(gl.arange(0, 2 * BLOCK, BY_ROW))[:, None] % BLOCK
-    d_g = gl.where(columns() <= reader, after_writer, 0.0) + d_whole
-    d_g = warpgroup_mma(renamed(d_since, LEFT), spans.index(FROM_START), d_g, is_async=True)
-    d_g = warpgroup_mma(renamed(d_until, LEFT), spans.index(TO_END), d_g, is_async=True)
-    return warpgroup_mma_wait(0, deps=[d_g])
+def through_pairs(pairs: gl.tensor, group: Group, PARTS: gl.constexpr) -> gl.tensor:
+    """Hands each pair's term to the gates between its tokens. The result has a row for each reader's token.
+
+    The products are the same for each head, but to keep them would spill.
+    """
+    keys, later = group.readers.slice(BLOCK, BLOCK).permute([1, 0]), group.spans.index(TO_END)
+    products = warpgroup_mma_wait(0, deps=[product(group.readers, keys, BY_BLOCK)])
+    terms = pairs * products if PARTS == 2 else scaled(pairs, products)
+    d_g = warpgroup_mma(renamed(terms.to(gl.bfloat16), LEFT), later, gl.zeros_like(products), use_acc=False)
+    if PARTS == 2:
+        d_g = warpgroup_mma(renamed(rounding_error(terms, gl.bfloat16), LEFT), later, d_g)
+    return gl.where(columns() <= pinned(gl.arange(0, 2 * BLOCK, BY_ROW))[:, None] % BLOCK, d_g, 0.0)
 
 
 @gluon.jit
@@ -259,7 +268,7 @@ def store_gate_gradients(
     factors: gl.shared_memory_descriptor,
     d_log_decay: gl.tensor,
 ) -> None:
-    token, d_log_decay = gl.arange(0, BLOCK, BY_TOKEN), gl.convert_layout(d_log_decay, BY_TOKEN)
+    token = gl.arange(0, BLOCK, BY_TOKEN)
     d_g = d_log_decay * factors.slice(GATE_SLOPE, BLOCK).load(BY_TOKEN)
     gl.store(
         element(targets.g, block.batch, block.start + token, head, 0), d_g, token < block.end - block.start

@@ -37,8 +37,8 @@ TILES = gl.constexpr(4)
 class BlockInputs(NamedTuple):
     readers: gl.shared_memory_descriptor
     g: gl.shared_memory_descriptor
-    pairs: gl.shared_memory_descriptor
-    """What `pair_gradients` returned."""
+    pairs: gl.tuple
+    """The parts of what `pair_gradients` returned. A tile's own pairs are too few to need the second."""
     rate: gl.tensor
     bias: gl.tensor
     rows: gl.tensor
@@ -132,7 +132,7 @@ def differentiate_tile(
     from_state = scaled_sum(readers[0], read[0], scaled(readers[1], read[1]))
     sweep = Sweep(written, spanning + gl.sum(widened(from_state), 2, keep_dims=True))
     d = through_operands(d, readers, sum_readings(tiles, read, inputs.pairs, N), since, spans, FROM_START)
-    return through_own_pairs(d, q, k, tiles.gates[N], inputs.pairs, spans, N), sweep
+    return through_own_pairs(d, q, k, tiles.gates[N], inputs.pairs[0], spans, N), sweep
 
 
 @gluon.jit
@@ -141,7 +141,7 @@ def through_writers(
     written: gl.tuple,
     spanning: gl.tensor,
     readers: gl.tuple,
-    pairs: gl.shared_memory_descriptor,
+    pairs: gl.tuple,
     spans: Spans,
     N: gl.constexpr,
 ) -> tuple[TileGradients, gl.tuple]:
@@ -153,8 +153,9 @@ def through_writers(
     for n in gl.static_range(N):
         later = written[n] * tiles.decays[N]
         spanning = spanning * tiles.decays[n] + gl.sum(widened(tiles.keys[n]) * later, 2, keep_dims=True)
-        for reader in gl.static_range(2):
-            later = dot(readers[reader], to_writers(pair_tile(pairs, reader, N, n)), later)
+        for part in gl.static_range(len(pairs)):
+            later = dot(readers[0], to_writers(pair_tile(pairs[part], 0, N, n)), later)
+            later = dot(readers[1], to_writers(pair_tile(pairs[part], 1, N, n)), later)
         earlier += (later,)
     d_g = spread(scaled(tiles.keys[N], written[N]), spans, TO_END, spanning)
     d_k = written[N] * decay_over(tiles.gates[N], spans, TO_END)
@@ -162,14 +163,14 @@ def through_writers(
 
 
 @gluon.jit
-def sum_readings(
-    tiles: OpenTiles, read: gl.tuple, pairs: gl.shared_memory_descriptor, N: gl.constexpr
-) -> gl.tuple:
+def sum_readings(tiles: OpenTiles, read: gl.tuple, pairs: gl.tuple, N: gl.constexpr) -> gl.tuple:
     """The gradients of a tile's decayed readers, from the entering state and from the earlier tiles."""
     d_q, d_k = widened(read[0]), widened(read[1])
     for n in gl.static_range(N):
-        d_q = dot(tiles.keys[n], to_readers(pair_tile(pairs, 0, N, n)), d_q * tiles.decays[n])
-        d_k = dot(tiles.keys[n], to_readers(pair_tile(pairs, 1, N, n)), d_k * tiles.decays[n])
+        d_q, d_k = d_q * tiles.decays[n], d_k * tiles.decays[n]
+        for part in gl.static_range(len(pairs)):
+            d_q = dot(tiles.keys[n], to_readers(pair_tile(pairs[part], 0, N, n)), d_q)
+            d_k = dot(tiles.keys[n], to_readers(pair_tile(pairs[part], 1, N, n)), d_k)
     return d_q, d_k
 
 
@@ -185,7 +186,7 @@ def store_tile(
     raw, live = raw_gates(inputs, N)
     d_g, d_rate = through_gate(gates, raw, inputs.rate, inputs.bias, live, lifted, d.g)
     rounded = [x.to(gl.bfloat16).reshape(DIM, TILE) for x in (d.q, d.k, d_g)]
-    barrier()  # a float32 g lies under other warps' outputs
+    barrier()  # other warps may still be reading what lies under the outputs
     for n in gl.static_range(len(rounded)):
         outputs[n].slice(N * TILE, TILE).permute([1, 0]).store(rounded[n])
     if gates.form != READY:
