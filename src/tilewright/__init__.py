@@ -16,6 +16,7 @@ from tilewright.integrations.quantize import quantize_model
 from tilewright.integrations.transformers.saving import register_with_transformers as _register
 from tilewright.kda.api import chunk_kda, fused_recurrent_kda
 from tilewright.kda.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from tilewright.moe.api import moe
 from tilewright.norms.api import rms_norm_gated
 from tilewright.quant import QuantizedTensor, from_mxfp4, quantize
 from tilewright.short_conv.api import causal_conv1d
@@ -46,6 +47,7 @@ __all__ = [
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "linear",
+    "moe",
     "ops",
     "quantize",
     "quantize_model",

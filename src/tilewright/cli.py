@@ -19,6 +19,7 @@ from tilewright.bench import (
     kda,
     layer,
     linear,
+    moe,
     passes,
     peers,
     server,
@@ -99,6 +100,7 @@ def _parser() -> argparse.ArgumentParser:
         ("serving", serving, "KDA as servers call it: host time, decode, pools and short sequences"),
         ("layer", layer, "a whole Kimi-Linear layer and the ops around its KDA, beside transformers and FLA"),
         ("linear", linear, "linear layers in each weight format, beside cuBLAS and humming"),
+        ("moe", moe, "mixtures of MXFP4 experts, beside triton_kernels and humming"),
         ("vocoder", vocoder, "convolutions with Snake, and DAC's decoder, beside PyTorch"),
         ("passes", passes, "the compiler passes, beside the stock kernels"),
     ):

@@ -4,7 +4,7 @@ import pytest
 
 from tilewright.kda.backward.dispatch import BACKWARD
 from tilewright.runtime.device import default_device, describe_device
-from tilewright.selfcheck import conv, kda, linear
+from tilewright.selfcheck import conv, kda, linear, moe
 
 
 def _kernels(suite):
@@ -15,6 +15,7 @@ def _kernels(suite):
 
 KERNELS = {"kda": _kernels(kda.SUITE), "linear": _kernels(linear.SUITE), "conv": _kernels(conv.SUITE)}
 """The names of the backends that launch kernels, fastest first."""
+KERNELS["moe"] = _kernels(moe.SUITE)
 KERNELS["backward"] = [name for name in KERNELS["kda"] if name in BACKWARD.names]
 KERNELS["portable"] = KERNELS["kda"][-1:]
 

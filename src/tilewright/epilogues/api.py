@@ -108,3 +108,12 @@ def as_bound(epilogue: Epilogue | BoundEpilogue | None) -> BoundEpilogue:
     if isinstance(epilogue, Epilogue):
         return epilogue.bind()
     raise TypeError(f"epilogue must be made with @tw.epilogue, got {type(epilogue).__name__}")
+
+
+def as_gate(activation: Epilogue) -> str:
+    """The graph of an epilogue that takes two accumulators and returns one value, as JSON."""
+    if not isinstance(activation, Epilogue):
+        raise TypeError(f"activation must be made with @tw.epilogue, got {type(activation).__name__}")
+    if len(activation._operands) != 1 or activation._several:
+        raise TypeError(f"activation must take gate and up, and return one value; got {activation!r}")
+    return activation._json

@@ -36,8 +36,8 @@ def linear(
         The output, [..., N]; or a tuple of outputs, if the epilogue returns one.
     """
     graph, several, operands, numbers = as_bound(epilogue)
-    x_format, x_codes, x_scales = _split("x", x)
-    weight_format, weight_codes, weight_scales = _split("weight", weight)
+    x_format, x_codes, x_scales = split_operand("x", x)
+    weight_format, weight_codes, weight_scales = split_operand("weight", weight)
     if bias is not None and not isinstance(bias, Tensor):
         raise TypeError(f"bias must be a torch.Tensor, got {type(bias).__name__}")
     if is_any_autocast_enabled():
@@ -47,7 +47,7 @@ def linear(
     return tuple(outputs) if several else outputs[0]
 
 
-def _split(name: str, operand: Any) -> tuple[str, Tensor, Tensor | None]:
+def split_operand(name: str, operand: Any) -> tuple[str, Tensor, Tensor | None]:
     if isinstance(operand, QuantizedTensor):
         return operand.format, operand.codes, operand.scales
     if isinstance(operand, Tensor):

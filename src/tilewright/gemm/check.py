@@ -43,7 +43,7 @@ def check(specs: Sequence[Any], options: LinearOptions) -> LinearProblem:
         weight=weight,
         m=math.prod(out_shape[:-1]),
         n=out_shape[-1],
-        k=_size_k(inputs.x, options.x_format),
+        k=size_k(inputs.x, options.x_format),
         graph=graph,
         operands=tuple(operands),
         out_shape=out_shape,
@@ -58,9 +58,9 @@ def check_shapes(inputs: LinearInputs[Any], options: LinearOptions) -> tuple[int
         raise ValueError(f"x must be a plain tensor or MXFP4, got {options.x_format}")
     if len(inputs.x.shape) == 0:
         raise ValueError("x must have shape [..., K], got []")
-    k, weight = _size_k(inputs.x, options.x_format), list(inputs.weight.shape)
+    k, weight = size_k(inputs.x, options.x_format), list(inputs.weight.shape)
     if weight:
-        weight[-1] = _size_k(inputs.weight, options.weight_format)
+        weight[-1] = size_k(inputs.weight, options.weight_format)
     if len(weight) != 2 or weight[1] != k:
         raise ValueError(f"weight must have shape [N, K] with x's K = {k}, got {weight}")
     return *inputs.x.shape[:-1], inputs.weight.shape[0]
@@ -70,7 +70,7 @@ def out_dtype(x_dtype: torch.dtype, options: LinearOptions) -> torch.dtype:
     return options.out_dtype or (x_dtype if options.x_format == PLAIN else torch.bfloat16)
 
 
-def _size_k(codes: Any, format: str) -> int:
+def size_k(codes: Any, format: str) -> int:
     return codes.shape[-1] * (1 if format == PLAIN else FORMATS[format].per_code)
 
 

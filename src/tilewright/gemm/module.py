@@ -45,9 +45,10 @@ class QuantizedLinear(nn.Module):
         dtype: torch.dtype | None = None,
         *,
         format: str = "mxfp4",
+        group_size: int | None = None,
     ) -> None:
         super().__init__()
-        layout = find_format(format)
+        layout = find_format(format, group_size)
         if not layout.allows(in_features):
             raise ValueError(
                 f"in_features must be a multiple of {layout.group} for {format}, got {in_features}"
@@ -67,7 +68,9 @@ class QuantizedLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
 
     @classmethod
-    def from_linear(cls, layer: nn.Module, format: str = "mxfp4") -> "QuantizedLinear":
+    def from_linear(
+        cls, layer: nn.Module, format: str = "mxfp4", *, group_size: int | None = None
+    ) -> "QuantizedLinear":
         """Takes an `nn.Linear`, or transformers' `Conv1D`, whose weight is transposed. Leaves it as it is."""
         is_transposed = is_conv1d_of_transformers(layer)
         if not (isinstance(layer, nn.Linear) or is_transposed):
@@ -76,9 +79,8 @@ class QuantizedLinear(nn.Module):
         bias: Any = layer.bias
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        return cls.from_weight(quantize(weight.T if is_transposed else weight, format), bias).train(
-            layer.training
-        )
+        quantized = quantize(weight.T if is_transposed else weight, format, group_size=group_size)
+        return cls.from_weight(quantized, bias).train(layer.training)
 
     @classmethod
     def from_weight(cls, weight: QuantizedTensor, bias: Tensor | None = None) -> "QuantizedLinear":
@@ -87,7 +89,14 @@ class QuantizedLinear(nn.Module):
             raise TypeError(f"weight must be a QuantizedTensor of shape [N, K], got {weight!r}")
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ValueError(f"bias must have shape [N] = [{weight.shape[0]}], got {list(bias.shape)}")
-        module = cls(weight.shape[1], weight.shape[0], False, "meta", format=weight.format)
+        module = cls(
+            weight.shape[1],
+            weight.shape[0],
+            False,
+            "meta",
+            format=weight.format,
+            group_size=weight.group_size,
+        )
         module.weight_codes, module.weight_scales = weight.codes.contiguous(), weight.scales.contiguous()
         module.format_version = weight.codes.new_full((), FORMAT_VERSION, dtype=torch.int32)
         module._dtype = weight.dtype if bias is None else bias.dtype

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple
 import torch
 
 from tilewright.epilogues.graph import Graph
+from tilewright.quant.formats import FORMATS
 from tilewright.runtime.tensors import T, View
 
 PLAIN = "plain"
@@ -42,6 +43,13 @@ class MatmulOperand(NamedTuple):
     """The quantised codes, or the elements of a plain operand."""
     scales: View | None
     """The scales that vary along K. A scale for a whole row belongs to the epilogue."""
+
+    @property
+    def group(self) -> int:
+        """The elements that share one of `scales`, or 0 if there are none."""
+        if self.scales is None:
+            return 0
+        return self.codes.spec.shape[-1] * FORMATS[self.format].per_code // max(self.scales.spec.shape[-1], 1)
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from tilewright.quant.tensor import QuantizedTensor
 from tilewright.runtime.tensors import FLOATS
 
 
-def quantize(weight: Tensor, format: str) -> QuantizedTensor:
+def quantize(weight: Tensor, format: str, *, group_size: int | None = None) -> QuantizedTensor:
     """Quantises [..., K] along K, to "mxfp4", "int8" or "int4". No gradient flows through it.
 
-    K must be a multiple of 32 for "mxfp4" and of 128 for "int4". The integer formats keep their scales
-    in the weight's dtype, float32 at most. A group that holds NaN or an infinity becomes all NaN.
+    K must be a multiple of the elements that share a scale. That is 32 for "mxfp4", and `group_size` for
+    "int4": 32, 64 or by default 128. The integer formats keep their scales in the weight's dtype, float32 at
+    most. A group that holds NaN or an infinity becomes all NaN.
     """
-    spec = find_format(format)
+    spec = find_format(format, group_size)
     check_tensor("weight", weight, FLOATS)
     *rows, k = weight.shape
     if not spec.allows(k):

@@ -21,7 +21,9 @@ class QuantizedTensor:
     format   codes                scales
     "mxfp4"  uint8 [..., N, K/2]  uint8 [..., N, K/32]   E2M1, even k in the low nibble; E8M0
     "int8"   int8  [..., N, K]    float [..., N, 1]
-    "int4"   int32 [..., N, K/8]  float [..., N, K/128]  value + 8, the first k in the lowest nibble
+    "int4"   int32 [..., N, K/8]  float [..., N, K/G]    value + 8, the first k in the lowest nibble
+
+    G is 32, 64 or 128, and the shapes say which.
 
     `dtype` is that of the weight that it stands for, for code that asks a layer's weight. No result
     depends on it. By default it is the scales', or bfloat16 for MXFP4.
@@ -40,9 +42,13 @@ class QuantizedTensor:
         check_tensor("scales", scales, spec.scales_dtypes)
         *rows, width = codes.shape
         k = width * spec.per_code
+        spec = spec.fitted(k, scales.shape[-1])
+        others = f" (or {' or '.join(map(str, spec.other_groups))}, with more scales)" * bool(
+            spec.other_groups
+        )
         if not spec.allows(k):
             raise ValueError(
-                f"codes must hold a K that is a multiple of {spec.group} for {self.format}, "
+                f"codes must hold a K that is a multiple of {spec.group} for {self.format}{others}, "
                 f"got shape {list(codes.shape)}, which holds K = {k}"
             )
         expected = (*rows, spec.scales_per_row(k))
@@ -72,6 +78,11 @@ class QuantizedTensor:
     def shape(self) -> torch.Size:
         *rows, width = self.codes.shape
         return torch.Size((*rows, width * FORMATS[self.format].per_code))
+
+    @property
+    def group_size(self) -> int | None:
+        """The elements that share a scale, or None for a whole row."""
+        return FORMATS[self.format].fitted(self.shape[-1], self.scales.shape[-1]).group
 
     @property
     def ndim(self) -> int:

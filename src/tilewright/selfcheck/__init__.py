@@ -8,10 +8,18 @@ import torch
 
 from tilewright.runtime.dispatch import Declined
 from tilewright.runtime.trial import FAILED
-from tilewright.selfcheck import conv, kda, layer, linear
+from tilewright.selfcheck import conv, kda, layer, linear, moe
 from tilewright.selfcheck.suite import Check
 
-SUITES = (kda.SUITE, kda.PER_HEAD_SUITE, layer.SHORT_CONV_SUITE, layer.NORM_SUITE, linear.SUITE, conv.SUITE)
+SUITES = (
+    kda.SUITE,
+    kda.PER_HEAD_SUITE,
+    layer.SHORT_CONV_SUITE,
+    layer.NORM_SUITE,
+    linear.SUITE,
+    moe.SUITE,
+    conv.SUITE,
+)
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,7 @@ def tile_at(
     group, transposed, runs = order
     group, transposed, runs = tl.cast(group, tl.int32), tl.cast(transposed, tl.int1), tl.cast(runs, tl.int32)
 
-    if runs > 1:
-        run, tiles = step % runs, rows * columns
-        step = run * (tiles // runs) + tl.minimum(run, tiles % runs) + step // runs
-
+    step = step_at(step, rows * columns, runs)
     length, breadth = tl.where(transposed, columns, rows), tl.where(transposed, rows, columns)
     group = tl.minimum(group, breadth)  # so that `group * length` cannot overflow
     first = step // (group * length) * group
@@ -33,3 +30,12 @@ def tile_at(
     width = tl.minimum(group, breadth - first)
     along, across = step // width, first + step % width
     return tl.where(transposed, across, along), tl.where(transposed, along, across)
+
+
+@triton.jit
+def step_at(index: tl.tensor, tiles: tl.tensor, runs: tl.tensor) -> tl.tensor:
+    """The place of an index in a walk of `tiles`, which is cut into runs that take indices in turn."""
+    if runs > 1:
+        run = index % runs
+        index = run * (tiles // runs) + tl.minimum(run, tiles % runs) + index // runs
+    return index

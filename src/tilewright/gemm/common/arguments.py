@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from tilewright.epilogues.api import IDENTITY
 from tilewright.epilogues.store import EpilogueArguments, epilogue_arguments
@@ -13,7 +12,7 @@ from tilewright.gemm.common.work import LinearWork
 from tilewright.gemm.problem import LinearProblem, MatmulOperand
 from tilewright.gemm.schedule import TileSchedule
 from tilewright.primitives.matrices import in_vectors, matrix
-from tilewright.runtime.kernel import Kernel, Launch
+from tilewright.runtime.kernel import Kernel, Launch, constants
 from tilewright.runtime.tensors import Buffer, cdiv
 
 REDUCE_BLOCK = 512
@@ -52,7 +51,8 @@ class LinearCall(NamedTuple):
 
 
 def operand_arguments(operand: MatmulOperand) -> OperandArguments:
-    (rows, width), scales = operand.codes.spec.shape, operand.scales and matrix(operand.scales)
+    """A stack of matrices has a plane for each."""
+    (*_, rows, width), scales = operand.codes.spec.shape, operand.scales and matrix(operand.scales)
     vectors, vector = in_vectors(width, operand.codes.spec.dtype)
-    codes, format = matrix(operand.codes), tl.constexpr(operand.format)
-    return OperandArguments(codes, scales, rows, vectors, vector, format)
+    fixed = constants(VECTOR=vector.value, FORMAT=operand.format, GROUP=operand.group)
+    return OperandArguments(matrix(operand.codes), scales, rows, vectors, **fixed)

@@ -68,3 +68,16 @@ def permute(tile: tl.tensor, SLICE: tl.constexpr, FORMAT: tl.constexpr) -> tl.te
     PAIRS: tl.constexpr = 2 if FORMAT == "int8" else 4
     slices = tile.reshape(tile.numel // SLICE, 4, SLICE // 8 // PAIRS, 2, PAIRS)
     return slices.permute(0, 2, 4, 1, 3).reshape(tile.shape)
+
+
+@triton.jit
+def permuted_index(k: tl.tensor, SLICE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """Where `permute` puts element `k`."""
+    PAIRS: tl.constexpr = 2 if FORMAT == "int8" else 4
+    thread, word, half, pair = (
+        k % SLICE // (SLICE // 4),
+        k % (SLICE // 4) // (2 * PAIRS),
+        k // PAIRS % 2,
+        k % PAIRS,
+    )
+    return k // SLICE * SLICE + (word * PAIRS + pair) * 8 + thread * 2 + half

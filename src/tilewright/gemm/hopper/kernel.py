@@ -4,48 +4,28 @@ It computes the transpose, weights times activations, because only wgmma's left 
 registers. That also lets a tile have as few as 8 rows of the output.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
 )
 
 from tilewright.epilogues.store import EpilogueArguments, finish_tile
 from tilewright.gemm.common.operands import OperandArguments
-from tilewright.gemm.common.work import LinearWork, TileSegment, count_units, first_unit, segment_at
+from tilewright.gemm.common.work import LinearWork, count_units, first_unit, segment_at
 from tilewright.gemm.hopper.activations import permute_in_place
-from tilewright.gemm.hopper.scales import fetch_scales, prefetch_scales
-from tilewright.gemm.hopper.weights import run_layout, upcast
+from tilewright.gemm.hopper.main_loop import LinearPipeline, accumulate, tile_rows
+from tilewright.gemm.hopper.scales import WeightRows, prefetch_scales
 from tilewright.primitives.gluon import barrier, tma_load
 from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
 from tilewright.primitives.pipeline import (
-    PipelineState,
     advance,
     allocate_barriers,
     allocate_stages,
     first_state,
-    release_previous,
     wait,
 )
-
-
-class LinearPipeline(NamedTuple):
-    """The stages in shared memory, and their barriers. Every field has a leading axis of stages."""
-
-    x: gl.shared_memory_descriptor
-    weights: gl.shared_memory_descriptor
-    """Plain elements, or codes as 16-bit halves of words."""
-    full: gl.shared_memory_descriptor
-    """The barriers that complete when TMA has filled a stage."""
-    ready: gl.shared_memory_descriptor
-    """The barriers that complete when x is in order too. If it arrives in order, they are those of `full`."""
-    empty: gl.shared_memory_descriptor
-    """The barriers that complete when the product is done with a stage."""
 
 
 @gluon.jit
@@ -104,9 +84,9 @@ def producer(
     while unit < count_units(work):
         segment = segment_at(work, unit)
         unit = segment.following
-        if weight.FORMAT == "mxfp4" or weight.FORMAT == "int4":  # a prefetch cannot go stale
+        if weight.GROUP > 0:  # a prefetch cannot go stale
             k, end_k = segment.first * BLOCK_K, segment.end * BLOCK_K
-            prefetch_scales(weight, segment.n_tile * BLOCK_N, k, end_k, BLOCK_N)
+            prefetch_scales(weight, 0, segment.n_tile * BLOCK_N, k, end_k, BLOCK_N)
         pdl_wait(True)
         pdl_launch_dependents(True)
         for k_tile in range(segment.first, segment.end):
@@ -144,75 +124,16 @@ def consumer(
     epilogue: EpilogueArguments,
     SLICE: gl.constexpr,
 ) -> None:
+    BLOCK_M: gl.constexpr = pipeline.x.shape[1]
+    BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
     state, unit = first_state(PRODUCER=False), first_unit(work)
     while unit < count_units(work):
         segment = segment_at(work, unit)
         unit = segment.following
         pdl_wait(True)
-        acc, state = accumulate(pipeline, weight, segment, state, SLICE)
-        finish_strips(
-            epilogue, acc, segment.part, segment.m_tile * acc.shape[1], segment.n_tile * acc.shape[0]
-        )
-
-
-@gluon.jit
-def accumulate(
-    pipeline: LinearPipeline,
-    weight: OperandArguments,
-    segment: TileSegment,
-    state: PipelineState,
-    SLICE: gl.constexpr,
-) -> tuple[gl.tensor, PipelineState]:
-    """Runs the main loop for one segment.
-
-    One slice is in the tensor cores while the next is upcast, so a stage is freed one slice late.
-    """
-    BLOCK_M: gl.constexpr = pipeline.x.shape[1]
-    BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
-    SLICES: gl.constexpr = pipeline.x.shape[2] // SLICE
-    WIDTH: gl.constexpr = pipeline.weights.shape[2] // SLICES
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_M, 16])
-    acc = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, SUMS)
-    upcoming = stage_scales(pipeline, weight, segment, segment.first, SLICE)
-    for k_tile in range(segment.first, segment.end):
-        scales, upcoming = upcoming, stage_scales(pipeline, weight, segment, k_tile + 1, SLICE)
-        x, weights = pipeline.x.index(state.stage), pipeline.weights.index(state.stage)
-        wait(pipeline.ready, state)
-        for n in gl.static_range(SLICES):
-            left = weights.slice(n * WIDTH, WIDTH, 1)
-            if weight.FORMAT != "plain":
-                left = upcast(left, weight, scales[n], gl.DotOperandLayout(0, SUMS, 2))
-            right = x.slice(n * SLICE, SLICE, 1).permute([1, 0])
-            acc = warpgroup_mma_wait(1, deps=[warpgroup_mma(left, right, acc, is_async=True)])
-            if n == 0:
-                release_previous(pipeline.empty, state, k_tile > segment.first)
-        state = advance(state, pipeline.empty)
-    acc = warpgroup_mma_wait(0, deps=[acc])
-    release_previous(pipeline.empty, state, True)
-    return acc, state
-
-
-@gluon.jit
-def stage_scales(
-    pipeline: LinearPipeline,
-    weight: OperandArguments,
-    segment: TileSegment,
-    k_tile: gl.tensor,
-    SLICE: gl.constexpr,
-) -> gl.tuple:
-    """Fetches a K tile's scales, as one tensor for each slice. They are fetched one K tile ahead."""
-    BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
-    BLOCK_K: gl.constexpr = pipeline.x.shape[2]
-    RUNS: gl.constexpr = run_layout(BLOCK_N, SLICE // 16, gl.num_warps())
-    scales = ()
-    for first in gl.static_range(0, BLOCK_K, SLICE):
-        if weight.FORMAT == "plain" or weight.FORMAT == "int8":
-            scales = scales + (k_tile,)  # a stand-in: Triton has no None in a tuple
-        else:
-            scales = scales + (
-                fetch_scales(weight, segment.n_tile * BLOCK_N, k_tile * BLOCK_K + first, RUNS),
-            )
-    return scales
+        rows = WeightRows(0, segment.n_tile * BLOCK_N + tile_rows(pipeline, SLICE))
+        sums, state = accumulate(pipeline, weight, rows, segment.first, segment.end, state, SLICE, BLOCK_M)
+        finish_strips(epilogue, sums[0], segment.part, segment.m_tile * BLOCK_M, segment.n_tile * BLOCK_N)
 
 
 @gluon.jit

@@ -1,0 +1,1 @@
+"""The kernels around the two products, which every GPU backend shares."""

@@ -1,0 +1,1 @@
+"""The `hopper` backend, on the main loop of `linear`."""

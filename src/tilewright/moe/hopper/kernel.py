@@ -1,0 +1,184 @@
+"""A grouped product: `linear`'s pipeline and main loop, with a tile's height chosen on the device."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from tilewright.gemm.common.operands import OperandArguments
+from tilewright.gemm.hopper.main_loop import (
+    LinearPipeline,
+    accumulate,
+    count_pieces,
+    piece_of,
+    piece_rows,
+    tile_rows,
+    zero_sums,
+)
+from tilewright.gemm.hopper.scales import WeightRows, prefetch_scales
+from tilewright.moe.common.finish import ExpertEpilogue, load_factors
+from tilewright.moe.common.work import ExpertTile, GroupedWork, count_tiles, expert_tile_at
+from tilewright.moe.hopper.plan import Heights
+from tilewright.moe.hopper.store import NextOrder, finish_piece, rows_in_tile
+from tilewright.primitives.gluon import pinned, reinterpret, tma_load
+from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
+from tilewright.primitives.pipeline import (
+    PipelineState,
+    advance,
+    allocate_barriers,
+    allocate_stages,
+    first_state,
+    wait,
+)
+
+
+@gluon.constexpr_function
+def count_heights(heights: Heights) -> int:
+    return len(heights.rows)
+
+
+@gluon.constexpr_function
+def height_at(heights: Heights, n: int) -> int:
+    return heights.rows[n] if n >= 0 else 0
+
+
+@gluon.constexpr_function
+def halvings(block_m: int, rows: int) -> int:
+    return (block_m // rows).bit_length() - 1
+
+
+@gluon.jit
+def moe_hopper(
+    x_map: gl.tensor,
+    half_map: gl.tensor,
+    quarter_map: gl.tensor,
+    eighth_map: gl.tensor,
+    weight_map: gl.tensor,
+    weight: OperandArguments,
+    work: GroupedWork,
+    epilogue: ExpertEpilogue,
+    order: NextOrder,
+    k_tiles: gl.tensor,
+    HEIGHTS: gl.constexpr,
+    STAGES: gl.constexpr,
+    SLICE: gl.constexpr,
+) -> None:
+    """Computes either product for one class of tiles, on a persistent grid.
+
+    One producer warp loads with TMA, and one or two consumer warpgroups issue the MMAs. The first four maps
+    are views of x, whose boxes have a whole tile's rows and those fractions of them.
+    """
+    BLOCK_N: gl.constexpr = 16 * weight_map.block_shape[1]
+    WIDTH: gl.constexpr = weight_map.block_shape[-1]
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(weight_map.layout.swizzle_byte_width, 16, rank=2)
+    weights = gl.allocate_shared_memory(weight_map.dtype, [STAGES, BLOCK_N, WIDTH], LAYOUT)
+    x, full = allocate_stages(x_map, STAGES), allocate_barriers(STAGES, 1)
+    pipeline = LinearPipeline(x, weights, full, full, allocate_barriers(STAGES, 1))
+    x_maps, k_tiles = (x_map, half_map, quarter_map, eighth_map), k_tiles.to(gl.int32)
+    pdl_launch_dependents(True)
+    pdl_wait(True)
+    tiles = count_tiles(work)
+    gl.warp_specialize(
+        [
+            (consumer, (pipeline, weight, work, epilogue, order, tiles, k_tiles, HEIGHTS, SLICE)),
+            (producer, (pipeline, x_maps, weight_map, weight, work, epilogue, tiles, k_tiles, HEIGHTS)),
+        ],
+        worker_num_warps=[1],
+        worker_num_regs=[40],
+    )
+
+
+@gluon.jit
+def has_height(tile: ExpertTile, HEIGHTS: gl.constexpr, N: gl.constexpr) -> gl.tensor:
+    return (tile.rows > height_at(HEIGHTS, N - 1)) & (tile.rows <= height_at(HEIGHTS, N))
+
+
+@gluon.jit
+def producer(
+    pipeline: LinearPipeline,
+    x_maps: gl.tuple,
+    weight_map: gl.tensor,
+    weight: OperandArguments,
+    work: GroupedWork,
+    epilogue: ExpertEpilogue,
+    tiles: gl.tensor,
+    k_tiles: gl.tensor,
+    HEIGHTS: gl.constexpr,
+) -> None:
+    BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
+    state = first_state(PRODUCER=True)
+    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        tile, end_k = expert_tile_at(work, index, tiles), k_tiles * pipeline.x.shape[2]
+        if weight.GROUP > 0:
+            if not epilogue.GATED or epilogue.INTERLEAVED:
+                prefetch_scales(weight, tile.expert, tile.n_tile * BLOCK_N, 0, end_k, BLOCK_N)
+            else:
+                for first in range(
+                    tile.n_tile * (BLOCK_N // 2), gl.cast(weight.rows, gl.int32), epilogue.width.to(gl.int32)
+                ):
+                    prefetch_scales(weight, tile.expert, first, 0, end_k, BLOCK_N // 2)
+        for n in gl.static_range(count_heights(HEIGHTS)):
+            if has_height(tile, HEIGHTS, n):
+                state = load_tile(pipeline, x_maps, weight_map, tile, k_tiles, state, height_at(HEIGHTS, n))
+
+
+@gluon.jit
+def load_tile(
+    pipeline: LinearPipeline,
+    x_maps: gl.tuple,
+    weight_map: gl.tensor,
+    tile: ExpertTile,
+    k_tiles: gl.tensor,
+    state: PipelineState,
+    ROWS: gl.constexpr,
+) -> PipelineState:
+    """x's rows past the tile's are another expert's, or unwritten. Their sums are never stored."""
+    BLOCK_K: gl.constexpr = pipeline.x.shape[2]
+    TURNS: gl.constexpr = weight_map.block_shape[1]
+    WIDTH: gl.constexpr = weight_map.block_shape[-1]
+    LAYOUT: gl.constexpr = weight_map.layout
+    for k_tile in range(k_tiles):
+        full = pipeline.full.index(state.stage)
+        box = reinterpret(
+            pipeline.weights.index(state.stage), weight_map.dtype, [1, TURNS, 2, 8, WIDTH], LAYOUT
+        )
+        wait(pipeline.empty, state)
+        mbarrier.expect(full, 2 * (ROWS * BLOCK_K + 16 * TURNS * WIDTH))
+        tma_load(weight_map, [tile.expert, tile.n_tile * TURNS, 0, 0, k_tile * WIDTH], full, box)
+        for piece in gl.static_range(count_pieces(ROWS)):
+            x_map = x_maps[halvings(pipeline.x.shape[1], piece_rows(ROWS, piece))]
+            first = [tile.first_row + piece * piece_rows(ROWS, 0), k_tile * BLOCK_K]
+            tma_load(x_map, first, full, piece_of(pipeline.x, state.stage, ROWS, piece))
+        state = advance(state, pipeline.empty)
+    return state
+
+
+@gluon.jit
+def consumer(
+    pipeline: LinearPipeline,
+    weight: OperandArguments,
+    work: GroupedWork,
+    epilogue: ExpertEpilogue,
+    order: NextOrder,
+    tiles: gl.tensor,
+    k_tiles: gl.tensor,
+    HEIGHTS: gl.constexpr,
+    SLICE: gl.constexpr,
+) -> None:
+    DRAINS: gl.constexpr = count_heights(HEIGHTS) > 1
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, zero_sums(pipeline, 8).type.layout)
+    BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
+    state = first_state(PRODUCER=False)
+    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        tile = expert_tile_at(work, index, tiles)
+        row, exists = rows_in_tile(epilogue, tile.n_tile, pinned(gl.arange(0, BLOCK_N, BY_ROW)))
+        factors = load_factors(epilogue, tile.expert, row, exists)
+        rows = WeightRows(
+            tile.expert, rows_in_tile(epilogue, tile.n_tile, pinned(tile_rows(pipeline, SLICE)))[0]
+        )
+        for n in gl.static_range(count_heights(HEIGHTS)):
+            if has_height(tile, HEIGHTS, n):
+                sums, state = accumulate(
+                    pipeline, weight, rows, 0, k_tiles, state, SLICE, height_at(HEIGHTS, n), DRAINS
+                )
+                for piece in gl.static_range(len(sums)):
+                    finish_piece(epilogue, order, tile, sums[piece], factors, piece * sums[0].shape[1])

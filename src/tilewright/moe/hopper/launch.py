@@ -1,0 +1,90 @@
+"""The `hopper` backend's launches: five or seven, each of which starts while the one before it ends."""
+
+import torch
+
+from tilewright.gemm.common.arguments import operand_arguments
+from tilewright.gemm.problem import PLAIN
+from tilewright.gemm.schedule import element_bytes
+from tilewright.moe.common.arguments import ROW_BLOCK, MoeCall, grouped_work
+from tilewright.moe.common.routing import RowBuffer, moe_gather
+from tilewright.moe.common.work import TileTable
+from tilewright.moe.hopper.kernel import moe_hopper
+from tilewright.moe.hopper.plan import GroupedProduct, MoeHopperPlan
+from tilewright.moe.hopper.store import NextOrder
+from tilewright.moe.problem import MoeProblem, Projection
+from tilewright.primitives.gluon import tensor_map
+from tilewright.runtime.device import registers_for
+from tilewright.runtime.kernel import Kernel, Launch, TensorMap, constants
+from tilewright.runtime.tensors import Buffer, cdiv
+
+GATHER = Kernel(moe_gather, num_warps=4, pdl=True)
+
+
+def list_launches(problem: MoeProblem, plan: MoeHopperPlan) -> list[Launch]:
+    call, first, second = MoeCall(problem, plan.layout), problem.gate_up, problem.down
+    tables = call.tables([x.tile.block_m for x in plan.gate_up])
+    x, outer = (call.outer(problem.product_dtype(projection)) for projection in (first, second))
+    inner, programs = (
+        call.inner(outer.data.dtype),
+        1 + problem.tokens * cdiv(plan.layout.outer_pitch, ROW_BLOCK),
+    )
+    gathered = call.routing(), tables, operand_arguments(problem.x), x
+    for_down = NextOrder(**constants(SLICE=plan.down[0].tile.slice, FORMAT=second.weight.format))
+    in_order = NextOrder(**constants(SLICE=0, FORMAT=PLAIN))
+    return [
+        call.sort(pdl=True),
+        GATHER(
+            programs, *gathered, BLOCK=ROW_BLOCK, SLICE=plan.gate_up[0].tile.slice, FORMAT=first.weight.format
+        ),
+        *(_product(call, first, *own, x, inner, for_down) for own in zip(plan.gate_up, tables, strict=True)),
+        *(
+            _product(call, second, *own, inner, outer, in_order)
+            for own in zip(plan.down, tables, strict=True)
+        ),
+        call.combine(outer, pdl=True),
+    ]
+
+
+def _product(
+    call: MoeCall,
+    projection: Projection,
+    product: GroupedProduct,
+    table: TileTable,
+    source: RowBuffer,
+    target: RowBuffer,
+    order: NextOrder,
+) -> Launch:
+    tile, shape = product.tile, (call.problem.pairs, 8 * source.vectors)
+    boxes = ((max(tile.block_m >> n, 8), tile.block_k) for n in range(4))
+    registers = registers_for(tile.warpgroups, tile.resident)
+    return Kernel(moe_hopper, num_warps=4 * tile.warpgroups, maxnreg=registers, pdl=True)(
+        product.schedule.programs,
+        *(tensor_map(source.data, shape, (shape[1], 1), box) for box in boxes),
+        _weight_map(call.problem, projection, product),
+        operand_arguments(projection.weight),
+        grouped_work(table, product.schedule),
+        call.epilogue(projection, target),
+        order,
+        cdiv(projection.k, tile.block_k),
+        HEIGHTS=product.heights,
+        STAGES=product.stages,
+        SLICE=tile.slice,
+    )
+
+
+def _weight_map(problem: MoeProblem, projection: Projection, product: GroupedProduct) -> TensorMap:
+    """Sees the weights as [expert, 16 rows, half, row, 16-bit elements]. `gate_up`'s halves are gate and up."""
+    view, tile = projection.weight.codes, product.tile
+    (experts, rows, width), size = view.spec.shape, view.spec.dtype.itemsize
+    plane, pitch = (stride * size // 2 for stride in view.spec.strides[:2])
+    steps = (
+        (16, 8, 1)
+        if projection.activation is None
+        else (16, 1, 2)
+        if problem.interleaved
+        else (8, rows // 2, 1)
+    )
+    strides = (plane if experts > 1 else rows * pitch, *(step * pitch for step in steps), 1)
+    box = (1, tile.block_n // 16, 2, 8, int(tile.block_k * element_bytes(projection.weight)) // 2)
+    base = Buffer(view.position, view.spec.dtype if projection.weight.format == PLAIN else torch.int16)
+    return tensor_map(base, (experts, rows // 16, 2, 8, width * size // 2), strides, box)

@@ -1,0 +1,99 @@
+"""Which calls the `hopper` backend takes, and how it runs them."""
+
+from dataclasses import dataclass
+
+from tilewright.gemm.hopper.plan import LinearTile
+from tilewright.gemm.schedule import element_bytes
+from tilewright.moe.problem import MoeProblem, Projection
+from tilewright.moe.schedule import ProductSchedule, ScratchLayout, lay_out, schedule_product
+from tilewright.runtime.device import HOPPER_SHARED_BYTES, PROVEN, Device
+from tilewright.runtime.dispatch import Backend
+from tilewright.runtime.tensors import VECTOR_BYTES, round_up
+
+FEW_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Heights:
+    """The rows for which a class's kernel has a main loop. A tile takes the least that holds it."""
+
+    rows: tuple[int, ...]
+
+
+TINY, SHORT, TALL = Heights((8,)), Heights((16, 32, 64)), Heights((64, 128, 160, 192, 256))
+
+
+@dataclass(frozen=True)
+class GroupedProduct:
+    """One launch: either product, for one class of tiles."""
+
+    heights: Heights
+    tile: LinearTile
+    stages: int
+    schedule: ProductSchedule
+
+
+@dataclass(frozen=True)
+class MoeHopperPlan:
+    gate_up: tuple[GroupedProduct, ...]
+    """One for each class, from the shortest tiles up. All have one `slice`, as have those of `down`."""
+    down: tuple[GroupedProduct, ...]
+    layout: ScratchLayout
+
+
+def decline(problem: MoeProblem, device: Device) -> str | None:
+    reason = device.why_no_hopper_kernels() or problem.why_no_kernel()
+    if reason is None and problem.pairs and not all(map(_tma_can_read, (problem.gate_up, problem.down))):
+        return f"needs H and I in multiples of 16, and contiguous weight rows of {VECTOR_BYTES}-byte vectors"
+    return reason
+
+
+def _tma_can_read(projection: Projection) -> bool:
+    spec = projection.weight.codes.spec
+    return spec.vector_width > 1 and spec.shape[-1] % spec.vector_width == 0 and projection.width % 16 == 0
+
+
+def choose_classes(problem: MoeProblem) -> list[Heights]:
+    """A router names an expert once for a token, so no expert has more rows than there are tokens."""
+    if problem.tokens <= FEW_TOKENS:
+        return [TINY]
+    return [SHORT] if problem.tokens <= 2 * SHORT.rows[-1] else [SHORT, TALL]
+
+
+def choose_tile(heights: Heights, projection: Projection) -> LinearTile:
+    """`linear`'s tiles for these rows. The short and the tall ones must agree on the slice."""
+    size, block_m = element_bytes(projection.weight), heights.rows[-1]
+    if heights == TINY:
+        return LinearTile(
+            block_m, 64, 256, 128, warpgroups=1, resident=3 if size < 1 else 2 if size < 2 else 1
+        )
+    slice = 64 if size < 1 else 32
+    if heights == SHORT:
+        return LinearTile(block_m, 128, 128, slice, warpgroups=2, resident=2 if size < 2 else 1)
+    return LinearTile(block_m, 128, 2 * slice, slice, warpgroups=2, resident=1)
+
+
+def plan(problem: MoeProblem, device: Device) -> MoeHopperPlan:
+    classes = choose_classes(problem)
+    outer_pitch, inner_pitch = (
+        round_up(x.k, choose_tile(classes[0], x).slice) for x in (problem.gate_up, problem.down)
+    )
+
+    def product(heights: Heights, projection: Projection, width: int) -> GroupedProduct:
+        tile = choose_tile(heights, projection)
+        stage_bytes = int(tile.block_k * (2 * tile.block_m + element_bytes(projection.weight) * tile.block_n))
+        # The epilogue transposes 4 KiB for each warpgroup, and the driver and the barriers take up to 2 KiB.
+        stages = (HOPPER_SHARED_BYTES // tile.resident - 4096 * tile.warpgroups - 2048) // stage_bytes
+        schedule = schedule_product(problem, projection, device, tile[:2], width, tile.resident)
+        return GroupedProduct(heights, tile, min(stages, 4), schedule)
+
+    return MoeHopperPlan(
+        gate_up=tuple(product(x, problem.gate_up, inner_pitch) for x in classes),
+        down=tuple(product(x, problem.down, problem.down.width) for x in classes),
+        layout=lay_out(problem, [x.rows[-1] for x in classes], inner_pitch, outer_pitch),
+    )
+
+
+BACKEND = Backend(
+    name="hopper", decline=decline, plan=plan, launches="tilewright.moe.hopper.launch", proven=PROVEN
+)

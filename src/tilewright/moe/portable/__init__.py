@@ -1,0 +1,1 @@
+"""The `triton` backend, on the main loop of `linear`."""
