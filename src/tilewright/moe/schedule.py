@@ -59,6 +59,7 @@ def lay_out(
 ) -> ScratchLayout:
     """`heights` is each class's `block_m`."""
     sizes = [4 * problem.pairs, 4 * problem.pairs, 8 * problem.experts]
+    sizes[-1] += itemsize * max(heights) * max(inner_pitch, outer_pitch)  # TMA's views start a tile early
     sizes += [itemsize * problem.pairs * pitch for pitch in (inner_pitch, outer_pitch)]
     sizes += [4 * ENTRY_WORDS * (1 + most_row_tiles(problem, height)) for height in heights]
     offsets = [0, *itertools.accumulate(round_up(size, SCRATCH_ALIGNMENT) for size in sizes)]

@@ -17,8 +17,7 @@ from tilewright.runtime.kernel import Kernel, Launch, constants
 from tilewright.runtime.tensors import Buffer, View, cdiv
 
 SCRATCH, OUT = len(MoeInputs._fields), len(MoeInputs._fields) + 1
-MOST_SLOTS = 16
-ROW_BLOCK = 1024
+ROW_BLOCK = 512
 """The columns of a token that one program gathers or combines."""
 FEW_PAIRS, SORT_BLOCK = 1024, 8192
 
@@ -39,7 +38,7 @@ class MoeCall(NamedTuple):
                 for name in ("positions", "sources", "extents")
             },
             **{name: getattr(problem, name) for name in ("tokens", "top_k", "experts")},
-            **constants(PADDED_K=padded, SLOTS=min(padded, MOST_SLOTS)),
+            PADDED_K=tl.constexpr(padded),
         )
 
     def tables(self, heights: Sequence[int]) -> tuple[TileTable, ...]:
@@ -71,7 +70,7 @@ class MoeCall(NamedTuple):
 
     def sort(self, pdl: bool) -> Launch:
         few = self.problem.pairs <= FEW_PAIRS
-        kernel = Kernel(moe_sort, pdl, num_warps=8 if few else 16)
+        kernel = Kernel(moe_sort, pdl, num_warps=8 if few else 32)
         return kernel(self.problem.experts, self.routing(), BLOCK=FEW_PAIRS if few else SORT_BLOCK, PDL=pdl)
 
     def combine(self, source: RowBuffer, pdl: bool) -> Launch:
@@ -85,7 +84,7 @@ class MoeCall(NamedTuple):
             vectors,
         )
         programs = problem.tokens * cdiv(problem.down.width, ROW_BLOCK)
-        return Kernel(moe_combine, pdl, num_warps=4)(
+        return Kernel(moe_combine, pdl, num_warps=1)(
             programs, *args, VECTOR=vector.value, BLOCK=ROW_BLOCK, PDL=pdl
         )
 

@@ -14,6 +14,9 @@ from tilewright.moe.common.work import fill_table
 from tilewright.primitives.matrices import Matrix, pointers
 from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
 
+IN_FLIGHT = tl.constexpr(4)
+"""The rows of a token that are loaded at a time."""
+
 
 class Routing(NamedTuple):
     """`ScratchLayout` describes the arrays."""
@@ -27,8 +30,6 @@ class Routing(NamedTuple):
     experts: tl.int64
     PADDED_K: tl.constexpr
     """The power of two that holds `top_k`."""
-    SLOTS: tl.constexpr
-    """The experts of a token that are read at a time."""
 
 
 class RowBuffer(NamedTuple):
@@ -46,24 +47,29 @@ def row_pointers(buffer: RowBuffer, row: tl.tensor, column: tl.tensor) -> tl.ten
 
 @triton.jit
 def moe_sort(routing: Routing, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
-    """Finds the rows of one expert, with a program for each. It reads all ids twice, `BLOCK` at a time."""
+    """Finds the rows of one expert, with a program for each. It reads all ids twice, `BLOCK` at a time.
+
+    Each place of a block gets a run of rows of its own, so that only one prefix sum is needed.
+    """
     pdl_launch_dependents(PDL)
     expert, places = tl.program_id(0), routing.tokens.to(tl.int32) * routing.PADDED_K
+    earlier, own = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     pdl_wait(PDL)
-    earlier = tl.zeros([BLOCK], tl.int32)
     for first in range(0, places, BLOCK):
         _, _, ids = load_pairs(routing, first + tl.arange(0, BLOCK))
-        earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
-    start, rows = tl.sum(earlier), tl.cast(0, tl.int32)
+        earlier, own = (
+            earlier + ((ids >= 0) & (ids < expert)).to(tl.int32),
+            own + (ids == expert).to(tl.int32),
+        )
+    start = tl.sum(earlier)
+    tl.store(routing.extents + 2 * expert, start)
+    tl.store(routing.extents + 2 * expert + 1, tl.sum(own))
+    row = start + tl.cumsum(own, 0) - own
     for first in range(0, places, BLOCK):
         token, slot, ids = load_pairs(routing, first + tl.arange(0, BLOCK))
-        own = (ids == expert).to(tl.int32)
-        row = start + rows + tl.cumsum(own, 0) - 1
         tl.store(routing.positions + (token * routing.top_k.to(tl.int32) + slot), row, ids == expert)
         tl.store(routing.sources + row, token, ids == expert)
-        rows += tl.sum(own)
-    tl.store(routing.extents + 2 * expert, start)
-    tl.store(routing.extents + 2 * expert + 1, rows)
+        row += (ids == expert).to(tl.int32)
 
 
 @triton.jit
@@ -75,14 +81,19 @@ def load_pairs(routing: Routing, place: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def rows_of_token(
-    routing: Routing, token: tl.tensor, first: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Columns of some of a token's slots, of their rows, and of whether they have one."""
-    slot = first + tl.arange(0, routing.SLOTS)[:, None]
+def rows_of_token(routing: Routing, token: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each slot's row, its rank among the slots whose expert is here or else -1, and the number of those."""
+    slot = tl.arange(0, routing.PADDED_K)
     ids = tl.load(pointers(routing.ids, token, slot), slot < routing.top_k, -1)
     row = tl.load(routing.positions + token * routing.top_k + slot, slot < routing.top_k)
-    return slot, row, (ids >= 0) & (ids < routing.experts)
+    is_here = ((ids >= 0) & (ids < routing.experts)).to(tl.int32)
+    return row, tl.cumsum(is_here, 0) * is_here - 1, tl.sum(is_here)
+
+
+@triton.jit
+def pick(values: tl.tensor, rank: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The value of the slot with the wanted rank, or 0."""
+    return tl.sum(tl.where(rank == wanted, values, 0))
 
 
 @triton.jit
@@ -117,9 +128,9 @@ def moe_gather(
         if FORMAT != "plain":
             tile = permute(tile, SLICE, FORMAT)
         column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        for first in range(0, routing.top_k.to(tl.int32), routing.SLOTS):
-            _, row, is_here = rows_of_token(routing, token, first)
-            tl.store(row_pointers(target, row, column), tile, is_here & (column < target.vectors * 8))
+        rows, rank, count = rows_of_token(routing, token)
+        for n in range(count):
+            tl.store(row_pointers(target, pick(rows, rank, n), column), tile, column < target.vectors * 8)
 
 
 @triton.jit
@@ -136,15 +147,19 @@ def moe_combine(
     """Sums a token's rows with their weights, in a fixed order, with a program for `BLOCK` of its columns."""
     pdl_launch_dependents(PDL)
     blocks = tl.cdiv(vectors * VECTOR, BLOCK).to(tl.int32)
-    token, column = (
-        tl.program_id(0) // blocks,
-        tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :],
+    token, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    total, inside, slot = (
+        tl.zeros([BLOCK], tl.float32),
+        column < vectors * VECTOR,
+        tl.arange(0, routing.PADDED_K),
     )
-    total, inside = tl.zeros([1, BLOCK], tl.float32), column < vectors * VECTOR
     pdl_wait(PDL)
-    for first in range(0, routing.top_k.to(tl.int32), routing.SLOTS):
-        slot, row, is_here = rows_of_token(routing, token, first)
-        weight = tl.load(pointers(weights, token, slot), slot < routing.top_k).to(tl.float32)
-        outputs = tl.load(row_pointers(source, row, column), is_here & inside, 0.0).to(tl.float32)
-        total += tl.sum(outputs * tl.where(is_here, weight, 0.0), 0, keep_dims=True)
+    factors = tl.load(pointers(weights, token, slot), slot < routing.top_k).to(tl.float32)
+    rows, rank, count = rows_of_token(routing, token)
+    for first in range(0, count, IN_FLIGHT):
+        for n in tl.static_range(IN_FLIGHT):
+            outputs = tl.load(
+                row_pointers(source, pick(rows, rank, first + n), column), inside & (first + n < count), 0.0
+            )
+            total += outputs.to(tl.float32) * pick(factors, rank, first + n)
     tl.store(out + token * vectors * VECTOR + column, total, inside)

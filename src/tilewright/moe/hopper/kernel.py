@@ -1,5 +1,7 @@
 """A grouped product: `linear`'s pipeline and main loop, with a tile's height chosen on the device."""
 
+import math
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
@@ -25,7 +27,6 @@ from tilewright.primitives.pipeline import (
     PipelineState,
     advance,
     allocate_barriers,
-    allocate_stages,
     first_state,
     wait,
 )
@@ -67,11 +68,8 @@ def moe_hopper(
     One producer warp loads with TMA, and one or two consumer warpgroups issue the MMAs. The first four maps
     are views of x, whose boxes have a whole tile's rows and those fractions of them.
     """
-    BLOCK_N: gl.constexpr = 16 * weight_map.block_shape[1]
-    WIDTH: gl.constexpr = weight_map.block_shape[-1]
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(weight_map.layout.swizzle_byte_width, 16, rank=2)
-    weights = gl.allocate_shared_memory(weight_map.dtype, [STAGES, BLOCK_N, WIDTH], LAYOUT)
-    x, full = allocate_stages(x_map, STAGES), allocate_barriers(STAGES, 1)
+    weights = allocate_tiles(weight_map, STAGES)
+    x, full = allocate_tiles(x_map, STAGES), allocate_barriers(STAGES, 1)
     pipeline = LinearPipeline(x, weights, full, full, allocate_barriers(STAGES, 1))
     x_maps, k_tiles = (x_map, half_map, quarter_map, eighth_map), k_tiles.to(gl.int32)
     pdl_launch_dependents(True)
@@ -85,6 +83,30 @@ def moe_hopper(
         worker_num_warps=[1],
         worker_num_regs=[40],
     )
+
+
+@gluon.constexpr_function
+def as_tiles(stages: int, box: list[int]) -> list[int]:
+    return [stages, math.prod(box[:-1]), box[-1]]
+
+
+@gluon.jit
+def allocate_tiles(tensor_map: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Allocates a matrix for each stage, which one of the map's boxes fills."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(tensor_map.layout.swizzle_byte_width, 16, rank=2)
+    return gl.allocate_shared_memory(tensor_map.dtype, as_tiles(STAGES, tensor_map.block_shape), LAYOUT)
+
+
+@gluon.jit
+def load_box(
+    tensor_map: gl.tensor,
+    coordinates: gl.tuple,
+    full: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+) -> None:
+    BOX: gl.constexpr = tensor_map.block_shape
+    LAYOUT: gl.constexpr = tensor_map.layout
+    tma_load(tensor_map, coordinates, full, reinterpret(tile, tensor_map.dtype, BOX, LAYOUT))
 
 
 @gluon.jit
@@ -131,23 +153,26 @@ def load_tile(
     state: PipelineState,
     ROWS: gl.constexpr,
 ) -> PipelineState:
-    """x's rows past the tile's are another expert's, or unwritten. Their sums are never stored."""
+    """x's rows past the tile's lie outside its maps, so they become zeros and are never read."""
+    BLOCK_M: gl.constexpr = pipeline.x.shape[1]
+    BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
     BLOCK_K: gl.constexpr = pipeline.x.shape[2]
-    TURNS: gl.constexpr = weight_map.block_shape[1]
-    WIDTH: gl.constexpr = weight_map.block_shape[-1]
-    LAYOUT: gl.constexpr = weight_map.layout
+    WIDTH: gl.constexpr = pipeline.weights.shape[2]
     for k_tile in range(k_tiles):
-        full = pipeline.full.index(state.stage)
-        box = reinterpret(
-            pipeline.weights.index(state.stage), weight_map.dtype, [1, TURNS, 2, 8, WIDTH], LAYOUT
-        )
+        full, weights = pipeline.full.index(state.stage), pipeline.weights.index(state.stage)
         wait(pipeline.empty, state)
-        mbarrier.expect(full, 2 * (ROWS * BLOCK_K + 16 * TURNS * WIDTH))
-        tma_load(weight_map, [tile.expert, tile.n_tile * TURNS, 0, 0, k_tile * WIDTH], full, box)
+        mbarrier.expect(full, 2 * (ROWS * BLOCK_K + BLOCK_N * WIDTH))
+        load_box(
+            weight_map, (tile.expert, tile.n_tile * (BLOCK_N // 16), 0, 0, k_tile * WIDTH), full, weights
+        )
         for piece in gl.static_range(count_pieces(ROWS)):
-            x_map = x_maps[halvings(pipeline.x.shape[1], piece_rows(ROWS, piece))]
-            first = [tile.first_row + piece * piece_rows(ROWS, 0), k_tile * BLOCK_K]
-            tma_load(x_map, first, full, piece_of(pipeline.x, state.stage, ROWS, piece))
+            x_map = x_maps[halvings(BLOCK_M, piece_rows(ROWS, piece))]
+            first = (
+                tile.first_row + tile.rows,
+                BLOCK_M - tile.rows + piece * piece_rows(ROWS, 0),
+                k_tile * BLOCK_K,
+            )
+            load_box(x_map, first, full, piece_of(pipeline.x, state.stage, ROWS, piece))
         state = advance(state, pipeline.empty)
     return state
 

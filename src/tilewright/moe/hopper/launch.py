@@ -1,8 +1,11 @@
 """The `hopper` backend's launches: five or seven, each of which starts while the one before it ends."""
 
+from dataclasses import replace
+
 import torch
 
 from tilewright.gemm.common.arguments import operand_arguments
+from tilewright.gemm.hopper.plan import LinearTile
 from tilewright.gemm.problem import PLAIN
 from tilewright.gemm.schedule import element_bytes
 from tilewright.moe.common.arguments import ROW_BLOCK, MoeCall, grouped_work
@@ -17,7 +20,7 @@ from tilewright.runtime.device import registers_for
 from tilewright.runtime.kernel import Kernel, Launch, TensorMap, constants
 from tilewright.runtime.tensors import Buffer, cdiv
 
-GATHER = Kernel(moe_gather, num_warps=4, pdl=True)
+GATHER = Kernel(moe_gather, num_warps=1, pdl=True)
 
 
 def list_launches(problem: MoeProblem, plan: MoeHopperPlan) -> list[Launch]:
@@ -54,12 +57,11 @@ def _product(
     target: RowBuffer,
     order: NextOrder,
 ) -> Launch:
-    tile, shape = product.tile, (call.problem.pairs, 8 * source.vectors)
-    boxes = ((max(tile.block_m >> n, 8), tile.block_k) for n in range(4))
+    tile = product.tile
     registers = registers_for(tile.warpgroups, tile.resident)
     return Kernel(moe_hopper, num_warps=4 * tile.warpgroups, maxnreg=registers, pdl=True)(
         product.schedule.programs,
-        *(tensor_map(source.data, shape, (shape[1], 1), box) for box in boxes),
+        *(_rows_map(call.problem, source, tile, max(tile.block_m >> n, 8)) for n in range(4)),
         _weight_map(call.problem, projection, product),
         operand_arguments(projection.weight),
         grouped_work(table, product.schedule),
@@ -72,8 +74,20 @@ def _product(
     )
 
 
+def _rows_map(problem: MoeProblem, source: RowBuffer, tile: LinearTile, rows: int) -> TensorMap:
+    """Sees the rows as [end, row, column], where each end has the `block_m` rows that come before it.
+
+    So a box can stop at any row. Reading on would make all CTAs of a small batch want the same lines of L2.
+    """
+    pitch = 8 * source.vectors
+    base = replace(source.data, offset=source.data.offset - 2 * tile.block_m * pitch)
+    return tensor_map(
+        base, (problem.pairs + 1, tile.block_m, pitch), (pitch, pitch, 1), (1, rows, tile.block_k)
+    )
+
+
 def _weight_map(problem: MoeProblem, projection: Projection, product: GroupedProduct) -> TensorMap:
-    """Sees the weights as [expert, 16 rows, half, row, 16-bit elements]. `gate_up`'s halves are gate and up."""
+    """Sees the weights as [expert, 16 rows, half, row, 16-bit elements]. The halves may be gate and up."""
     view, tile = projection.weight.codes, product.tile
     (experts, rows, width), size = view.spec.shape, view.spec.dtype.itemsize
     plane, pitch = (stride * size // 2 for stride in view.spec.strides[:2])

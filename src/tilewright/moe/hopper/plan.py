@@ -10,7 +10,7 @@ from tilewright.runtime.device import HOPPER_SHARED_BYTES, PROVEN, Device
 from tilewright.runtime.dispatch import Backend
 from tilewright.runtime.tensors import VECTOR_BYTES, round_up
 
-FEW_TOKENS = 8
+MOST_STAGES = 4
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Heights:
     rows: tuple[int, ...]
 
 
-TINY, SHORT, TALL = Heights((8,)), Heights((16, 32, 64)), Heights((64, 128, 160, 192, 256))
+TINY, SMALL = Heights((8,)), Heights((8, 16, 32))
+SHORT, TALL = Heights((8, 16, 32, 64)), Heights((64, 128, 160, 192, 256))
 
 
 @dataclass(frozen=True)
@@ -54,20 +55,25 @@ def _tma_can_read(projection: Projection) -> bool:
 
 
 def choose_classes(problem: MoeProblem) -> list[Heights]:
-    """A router names an expert once for a token, so no expert has more rows than there are tokens."""
-    if problem.tokens <= FEW_TOKENS:
+    """Any choice is right for any routing, since an expert with more rows gets more tiles.
+
+    Most ids may be other ranks', so the mean of the rows is only a bound, and the tokens count too.
+    """
+    mean = problem.pairs / problem.experts
+    if problem.tokens <= 8:
         return [TINY]
-    return [SHORT] if problem.tokens <= 2 * SHORT.rows[-1] else [SHORT, TALL]
+    if problem.tokens <= 64 or mean <= 8:
+        return [SMALL]
+    return [SHORT] if problem.tokens <= 512 or mean <= 32 else [SHORT, TALL]
 
 
-def choose_tile(heights: Heights, projection: Projection) -> LinearTile:
-    """`linear`'s tiles for these rows. The short and the tall ones must agree on the slice."""
+def choose_tile(heights: Heights, projection: Projection, classes: list[Heights]) -> LinearTile:
+    """All `classes` read the same rows, whose order depends on the slice, so they must agree on it."""
     size, block_m = element_bytes(projection.weight), heights.rows[-1]
-    if heights == TINY:
-        return LinearTile(
-            block_m, 64, 256, 128, warpgroups=1, resident=3 if size < 1 else 2 if size < 2 else 1
-        )
-    slice = 64 if size < 1 else 32
+    if heights in (TINY, SMALL):
+        resident = 3 if size < 1 else 2 if size < 2 else 1
+        return LinearTile(block_m, 64, 256, 128, warpgroups=1, resident=resident)
+    slice = (64 if size < 1 else 32) * (1 if TALL in classes else 2)
     if heights == SHORT:
         return LinearTile(block_m, 128, 128, slice, warpgroups=2, resident=2 if size < 2 else 1)
     return LinearTile(block_m, 128, 2 * slice, slice, warpgroups=2, resident=1)
@@ -76,16 +82,16 @@ def choose_tile(heights: Heights, projection: Projection) -> LinearTile:
 def plan(problem: MoeProblem, device: Device) -> MoeHopperPlan:
     classes = choose_classes(problem)
     outer_pitch, inner_pitch = (
-        round_up(x.k, choose_tile(classes[0], x).slice) for x in (problem.gate_up, problem.down)
+        round_up(x.k, choose_tile(classes[0], x, classes).slice) for x in (problem.gate_up, problem.down)
     )
 
     def product(heights: Heights, projection: Projection, width: int) -> GroupedProduct:
-        tile = choose_tile(heights, projection)
+        tile = choose_tile(heights, projection, classes)
         stage_bytes = int(tile.block_k * (2 * tile.block_m + element_bytes(projection.weight) * tile.block_n))
         # The epilogue transposes 4 KiB for each warpgroup, and the driver and the barriers take up to 2 KiB.
         stages = (HOPPER_SHARED_BYTES // tile.resident - 4096 * tile.warpgroups - 2048) // stage_bytes
         schedule = schedule_product(problem, projection, device, tile[:2], width, tile.resident)
-        return GroupedProduct(heights, tile, min(stages, 4), schedule)
+        return GroupedProduct(heights, tile, min(stages, MOST_STAGES), schedule)
 
     return MoeHopperPlan(
         gate_up=tuple(product(x, problem.gate_up, inner_pitch) for x in classes),
