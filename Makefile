@@ -43,7 +43,7 @@ test-gpu-large: $(FOR_DEVELOPMENT)
 # Without PyTorch's caching, each tensor has an allocation, and so bounds, of its own.
 test-gpu-memcheck: $(FOR_DEVELOPMENT)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 9 \
-	  --target-processes all --kernel-name 'regex=^(kda|linear|conv|short_conv|rms_norm|snake|product_on)_' \
+	  --target-processes all --kernel-name 'regex=^(kda|linear|moe|conv|short_conv|rms_norm|snake|product_on)_' \
 	  $(PYTEST) $(ON_GPU) $(PARALLEL) -m "memcheck and not torch"
 
 # What a change to a plugin must pass. Name an interpreter that has the host: make test-live PYTHON=python3

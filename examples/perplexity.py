@@ -26,9 +26,18 @@ tokens = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt
 windows = tokens.unfold(1, WINDOW, WINDOW)[0, :WINDOWS, None]
 stock = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device)
 
-for format in (None, "int8", "int4", "mxfp4"):
-    model = tw.quantize_model(copy.deepcopy(stock), format) if format else stock
+for format, size in [
+    (None, None),
+    ("int8", None),
+    ("int4", 32),
+    ("int4", 64),
+    ("int4", 128),
+    ("mxfp4", None),
+]:
+    model = tw.quantize_model(copy.deepcopy(stock), format, group_size=size) if format else stock
     layers = sum(isinstance(x, tw.QuantizedLinear) for x in model.modules())
     with torch.no_grad():
         loss = torch.stack([model(x, labels=x).loss for x in windows]).mean()
-    print(f"{format or 'unquantised':12}{layers:4} quantised layers, perplexity {loss.exp():.2f}")
+    print(
+        f"{format or 'unquantised':12}{size or '':4}{layers:4} quantised layers, perplexity {loss.exp():.2f}"
+    )

@@ -30,7 +30,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int | None = None) -> Q
     codes = weight.new_empty((*rows, k // spec.per_code), dtype=spec.codes_dtype)
     scales = weight.new_zeros((*rows, spec.scales_per_row(k)), dtype=scales_dtype)  # int8 has one at K = 0
     groups = weight.detach().unflatten(-1, (scales.shape[-1], spec.group or k))
-    for block in blocks(weight.shape):
+    for block in () if weight.is_meta else blocks(weight.shape):
         codes[block], scales[block] = _encode(format, groups[block], scales_dtype)
     return QuantizedTensor(format, codes, scales, dtype=weight.dtype)
 

@@ -15,9 +15,10 @@ from tilewright.integrations.transformers.models import (
     why_unexpected,
 )
 from tilewright.integrations.transformers.packing import DocumentFinder
+from tilewright.integrations.transformers.saving import load_gpt_oss
 from tilewright.runtime.compat import forward_pre_hooks
 
-__all__ = ["accelerate_kda", "is_kda_layer"]
+__all__ = ["accelerate_kda", "is_kda_layer", "load_gpt_oss"]
 
 
 def accelerate_kda(model: nn.Module) -> int:

@@ -1,16 +1,19 @@
-"""The quantiser through which `from_pretrained` restores `QuantizedLinear`s. Importing it registers it."""
+"""The quantiser through which `from_pretrained` restores quantised layers. Importing it registers it."""
 
 from typing import Any
 
 import torch
+from torch import nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tilewright.gemm.module import QuantizedLinear, is_conv1d_of_transformers
+from tilewright.gemm.module import QuantizedLinear
 from tilewright.gemm.state_dict import check_entries
 from tilewright.integrations.hosts import replace_layers
-from tilewright.integrations.transformers.saving import CONFIG_VERSION, METHOD, named_layers
+from tilewright.integrations.transformers.experts import is_experts
+from tilewright.integrations.transformers.quantized_experts import QuantizedExperts
+from tilewright.integrations.transformers.saving import CONFIG_VERSION, METHOD, named_layers, parse_format_key
 
 
 @register_quantization_config(METHOD)
@@ -34,52 +37,59 @@ class TilewrightQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         stock = named_layers(model)
-        replace_layers(
-            model,
-            {
-                stock[name]: _placeholder(stock[name], format)
-                for format, names in self.quantization_config.layers.items()
-                for name in names
-                if name in stock  # or it belongs to another head
-            },
-        )
+        placeholders = {
+            stock[name]: _placeholder(stock[name], *parse_format_key(key))
+            for key, names in self.quantization_config.layers.items()
+            for name in names
+            if name in stock  # or it belongs to another head
+        }
+        self._expected = {
+            name: (next(x.parameters()).dtype, {key: y.shape for key, y in placeholders[x].named_buffers()})
+            for name, x in model.named_modules()
+            if x in placeholders
+        }
+        replace_layers(model, placeholders)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         is_offloaded = bool({"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()))
-        for name, layer in model.named_modules():
-            if isinstance(layer, QuantizedLinear):
-                _check_loaded(name, layer, is_offloaded)
-                _narrow_scales(layer)
+        for name, (dtype, shapes) in self._expected.items():
+            _check_loaded(name, model.get_submodule(name), shapes, is_offloaded)
+            _narrow_scales(model.get_submodule(name), dtype)
         return model
 
 
-def _placeholder(layer: Any, format: str) -> QuantizedLinear:
+def _placeholder(stock: Any, format: str, group_size: int | None) -> nn.Module:
     """transformers casts what it loads to the placeholder's dtypes, so float scales start as float32."""
-    inputs, outputs = layer.weight.shape if is_conv1d_of_transformers(layer) else layer.weight.shape[::-1]
-    empty = QuantizedLinear(
-        inputs, outputs, layer.bias is not None, "meta", layer.weight.dtype, format=format
-    )
-    if empty.weight_scales.is_floating_point():
-        empty.weight_scales = empty.weight_scales.float()
+    if is_experts(stock):
+        empty: nn.Module = QuantizedExperts(stock, format, group_size)
+    else:
+        empty = QuantizedLinear.from_linear(stock, format, group_size=group_size)
+    for key, buffer in list(empty.named_buffers()):
+        if buffer.is_floating_point():
+            setattr(empty, key, buffer.float())
     return empty
 
 
-def _check_loaded(name: str, layer: QuantizedLinear, is_offloaded: bool) -> None:
+def _check_loaded(name: str, layer: Any, shapes: dict[str, torch.Size], is_offloaded: bool) -> None:
     """transformers leaves a missing buffer uninitialised, and 5.17 checks no shapes in a quantised model."""
     entries = dict(layer.named_buffers(name))
     for key, buffer in entries.items():
         # Offloading moves the buffers, and the mark of having been loaded does not go with them.
         if not getattr(buffer, "_is_hf_initialized", is_offloaded):
             raise ValueError(f"the checkpoint has no {key}")
-    check_entries(entries, f"{name}.", layer.format)
-    sizes, stored = [layer.out_features, layer.in_features], list(layer.weight.shape)
-    if stored != sizes:
-        raise ValueError(f"{name} has the sizes {sizes}, but its stored weight has {stored}")
+    if isinstance(layer, QuantizedLinear):
+        check_entries(entries, f"{name}.", layer.format)
+    else:
+        layer.check_entries(entries, f"{name}.")
+    for key, buffer in layer.named_buffers():
+        if buffer.shape != shapes[key]:
+            sizes, stored = list(shapes[key]), list(buffer.shape)
+            raise ValueError(f"{name}.{key} has the sizes {sizes}, but the checkpoint's has {stored}")
 
 
-def _narrow_scales(layer: QuantizedLinear) -> None:
+def _narrow_scales(layer: nn.Module, dtype: torch.dtype) -> None:
     """Gives float32 scales the layer's own dtype, if that holds them exactly."""
-    scales, dtype = layer.weight_scales, layer.weight.dtype
-    may_narrow = scales.dtype == torch.float32 and dtype.itemsize == 2 and not scales.is_meta
-    if may_narrow and torch.equal(scales.to(dtype).float(), scales):
-        layer.weight_scales = scales.to(dtype)
+    for key, scales in list(layer.named_buffers()):
+        may_narrow = scales.dtype == torch.float32 and dtype.itemsize == 2 and not scales.is_meta
+        if may_narrow and torch.equal(scales.to(dtype).float(), scales):
+            setattr(layer, key, scales.to(dtype))
