@@ -41,6 +41,15 @@ def test_float32_scales_and_the_lowest_code_are_right(backend, format):
     assert_close(linear(x, weight, backend=backend), product(x, weight))
 
 
+@pytest.mark.sample
+@pytest.mark.memcheck
+@pytest.mark.parametrize("m", [5, 64, 128, 600] if DEVICE == "cuda" else [5, 70])
+@pytest.mark.parametrize(("format", "k"), [("int4:32", 416), ("int4:64", 576)])
+def test_int4_in_smaller_groups_is_right(backend, format, k, m):
+    x, weight = normal(m, k), make_weight(136, k, format)
+    assert_close(linear(x, weight, backend=backend), product(x, weight))
+
+
 @pytest.mark.parametrize("m", [5, 140])
 def test_mxfp4_activations_are_right(backend, m):
     x, weight = make_weight(m, 416, "mxfp4"), make_weight(72, 416, "mxfp4")

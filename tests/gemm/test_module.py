@@ -33,6 +33,17 @@ def test_a_module_round_trips_through_safetensors_in_the_standard_layout(format,
     assert_close(loaded(x).detach(), product(x, weight) + (loaded.bias.detach() if bias else 0))
 
 
+def test_a_layer_loads_its_own_group_size_and_refuses_another():
+    stored = tw.QuantizedLinear.from_weight(weight := make_weight(8, 256, "int4:32")).state_dict()
+    layer, x = tw.QuantizedLinear(256, 8, False, DEVICE, format="int4", group_size=32), normal(3, 256)
+    layer.load_state_dict(stored)
+    assert_close(layer(x), product(x, weight))
+    with pytest.raises(RuntimeError, match="size mismatch for weight_scales"):
+        tw.QuantizedLinear(256, 8, False, DEVICE, format="int4").load_state_dict(stored)
+    with pytest.raises(ValueError, match=r"group_size must be one of \[32, 64, 128\] for int4, got 16"):
+        tw.QuantizedLinear(256, 8, format="int4", group_size=16)
+
+
 def test_new_weights_take_effect():
     module, x = tw.QuantizedLinear(128, 72, False, DEVICE), normal(9, 128)
     assert not module(x).any()

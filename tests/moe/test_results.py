@@ -10,22 +10,23 @@ from tilewright.bench.moe.workloads import gpt_oss
 
 pytestmark = [pytest.mark.backends("moe"), pytest.mark.sample]
 ON_GPU = DEVICE == "cuda"
-FEW, MANY = 3, 300 if ON_GPU else 20
-"""Tokens. On Hopper the first takes the tiniest tiles, and the second both other classes."""
+FEW, MANY = 3, 600 if ON_GPU else 20
+BATCHES = [FEW, 40, 300, MANY] if ON_GPU else [FEW, MANY]
+"""Tokens. On Hopper each of these takes other kernels."""
 
 
 def check(case, backend):
     assert_right(case, tw.moe(**case, backend=backend))
 
 
-@pytest.mark.parametrize("tokens", [FEW, MANY])
+@pytest.mark.parametrize("tokens", BATCHES)
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format(backend, format, tokens):
-    check(moe_case(routed(tokens, 2, 0, 3), 3, (384, 256) if ON_GPU else (128, 128), format), backend)
+    check(moe_case(routed(tokens, 2, 0, 3), 3, (384, 640) if ON_GPU else (128, 128), format), backend)
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("tokens", [FEW, MANY])
+@pytest.mark.parametrize("tokens", BATCHES)
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_sizes_that_fill_no_tile_with_another_activation(backend, interleaved, tokens):
     case = moe_case(routed(tokens, 3, -1, 4), 3, (160, 96), biased=interleaved)
@@ -35,7 +36,7 @@ def test_sizes_that_fill_no_tile_with_another_activation(backend, interleaved, t
 @pytest.mark.gpu
 @pytest.mark.memcheck
 def test_every_height_of_a_tile(backend):
-    counts = [1, 0, 16, 17, 32, 33, 64, 65, 128, 129, 160, 161, 192, 193, 256, 257, 321, 0, 600]
+    counts = [1, 0, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 160, 161, 192, 193, 256, 257, 321, 0, 600]
     check(
         moe_case(with_counts(counts), len(counts), (160, 96), biased=False) | {"activation": gpt_oss}, backend
     )
@@ -51,7 +52,7 @@ ROUTINGS = {
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("tokens", [FEW, MANY])
+@pytest.mark.parametrize("tokens", BATCHES)
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_any_routing(backend, routing, tokens):
     check(moe_case(ROUTINGS[routing](tokens), 5, (64, 32)), backend)

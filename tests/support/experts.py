@@ -2,17 +2,12 @@
 
 import torch
 
-import tilewright as tw
 from tests.support.cases import DEVICE
+from tests.support.products import exact, quantized
 from tilewright.runtime.accuracy import relative_error
 
 FORMATS = ["mxfp4", "int4", "int4:32", "int4:64", "int8", "plain"]
 TOLERANCE = 5e-3
-
-
-def quantized(weight, format):
-    name, _, group = format.partition(":")
-    return weight if name == "plain" else tw.quantize(weight, name, group_size=int(group) if group else None)
 
 
 def moe_case(ids, experts, sizes=(128, 128), format="mxfp4", dtype=torch.bfloat16, biased=True):
@@ -44,10 +39,6 @@ def with_counts(counts):
     """One id for each token, shuffled, so that expert `n` gets `counts[n]` rows."""
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     return ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(1)), None]
-
-
-def exact(x):
-    return x.dequantize(torch.float64) if isinstance(x, tw.QuantizedTensor) else x.double()
 
 
 def oracle(case):

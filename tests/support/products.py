@@ -20,7 +20,13 @@ def make_weight(n, k, format, dtype=torch.bfloat16):
     """Neighbouring rows and blocks differ in size, so that a scale in the wrong place shows."""
     sizes = normal(n, -(-k // 32), dtype=torch.float32).exp().repeat_interleave(32, dim=1)[:, :k]
     weight = (normal(n, k, dtype=torch.float32, seed=1) * sizes / max(k, 1) ** 0.5 / 3).to(dtype)
-    return weight if format == "plain" else tw.quantize(weight, format)
+    return quantized(weight, format)
+
+
+def quantized(weight, format):
+    """`format` can be "plain", or name a group size, as "int4:32" does."""
+    name, _, group = format.partition(":")
+    return weight if name == "plain" else tw.quantize(weight, name, group_size=int(group) if group else None)
 
 
 def exact(x):

@@ -31,11 +31,13 @@ class ScratchLayout(NamedTuple):
     inner: int
     """[pairs, inner_pitch]: the activation's results."""
     outer: int
-    """[pairs, outer_pitch]: the experts' outputs. Before those, it may hold the gathered rows of x."""
+    """[splits, pairs, outer_pitch]: the experts' outputs. First it may hold the gathered rows of x."""
     tables: tuple[int, ...]
     end: int
     inner_pitch: int
     outer_pitch: int
+    splits: int
+    """The parts of K for which the second product stores separate sums."""
 
 
 @dataclass(frozen=True)
@@ -55,17 +57,22 @@ def most_row_tiles(problem: MoeProblem, block_m: int) -> int:
 
 
 def lay_out(
-    problem: MoeProblem, heights: Sequence[int], inner_pitch: int, outer_pitch: int, itemsize: int = 2
+    problem: MoeProblem,
+    heights: Sequence[int],
+    inner_pitch: int,
+    outer_pitch: int,
+    itemsize: int = 2,
+    splits: int = 1,
 ) -> ScratchLayout:
     """`heights` is each class's `block_m`."""
     sizes = [4 * problem.pairs, 4 * problem.pairs, 8 * problem.experts]
     sizes[-1] += itemsize * max(heights) * max(inner_pitch, outer_pitch)  # TMA's views start a tile early
-    sizes += [itemsize * problem.pairs * pitch for pitch in (inner_pitch, outer_pitch)]
+    sizes += [itemsize * problem.pairs * pitch for pitch in (inner_pitch, splits * outer_pitch)]
     sizes += [4 * ENTRY_WORDS * (1 + most_row_tiles(problem, height)) for height in heights]
     offsets = [0, *itertools.accumulate(round_up(size, SCRATCH_ALIGNMENT) for size in sizes)]
     positions, sources, extents, inner, outer, *tables, end = offsets
     return ScratchLayout(
-        positions, sources, extents, inner, outer, tuple(tables), end, inner_pitch, outer_pitch
+        positions, sources, extents, inner, outer, tuple(tables), end, inner_pitch, outer_pitch, splits
     )
 
 
@@ -76,13 +83,17 @@ def schedule_product(
     tile: tuple[int, int],
     width: int,
     resident: int,
+    splits: int = 1,
 ) -> ProductSchedule:
-    """`tile` is (block_m, block_n), and tiles must cover `width` columns.
+    """`tile` is (block_m, block_n), and tiles must cover `width` columns, `splits` times.
 
     The order is planned for an expert that gets every token. One with few rows fits the cache in any order.
     """
     (block_m, block_n), chip = tile, topology(device, resident)
-    m_tiles, n_tiles = cdiv(problem.tokens, block_m), cdiv(width * projection.rows_per_column, block_n)
+    m_tiles, n_tiles = (
+        cdiv(problem.tokens, block_m),
+        splits * cdiv(width * projection.rows_per_column, block_n),
+    )
     sizes = 2 * projection.k * block_m, int(projection.k * block_n * element_bytes(projection.weight))
     order = plan_order(m_tiles, n_tiles, *sizes, chip) if m_tiles > 1 else TileOrder(1)
     programs = min(most_row_tiles(problem, block_m) * n_tiles, chip.dies * chip.units_per_die)

@@ -85,7 +85,7 @@ class MoeCall(NamedTuple):
         )
         programs = problem.tokens * cdiv(problem.down.width, ROW_BLOCK)
         return Kernel(moe_combine, pdl, num_warps=1)(
-            programs, *args, VECTOR=vector.value, BLOCK=ROW_BLOCK, PDL=pdl
+            programs, *args, VECTOR=vector.value, BLOCK=ROW_BLOCK, SPLITS=self.layout.splits, PDL=pdl
         )
 
 

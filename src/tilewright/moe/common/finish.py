@@ -31,14 +31,18 @@ def weight_row(epilogue: ExpertEpilogue, column: tl.tensor, is_up: tl.tensor) ->
 
 @triton.jit
 def load_factors(
-    epilogue: ExpertEpilogue, expert: tl.tensor, row: tl.tensor, exists: tl.tensor
+    epilogue: ExpertEpilogue,
+    expert: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    adds_bias: tl.tensor = True,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scales and the biases of some rows of the weight, in their own dtypes."""
     scale, bias = 1.0, -0.0
     if epilogue.SCALED:
         scale = tl.load(pointers(epilogue.row_scales, expert, row), exists, 0.0)
     if epilogue.BIASED:
-        bias = tl.load(pointers(epilogue.bias, expert, row), exists, 0.0)
+        bias = tl.load(pointers(epilogue.bias, expert, row), exists & adds_bias, 0.0)
     return scale, bias
 
 

@@ -142,6 +142,7 @@ def moe_combine(
     vectors: tl.tensor,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Sums a token's rows with their weights, in a fixed order, with a program for `BLOCK` of its columns."""
@@ -158,8 +159,8 @@ def moe_combine(
     rows, rank, count = rows_of_token(routing, token)
     for first in range(0, count, IN_FLIGHT):
         for n in tl.static_range(IN_FLIGHT):
-            outputs = tl.load(
-                row_pointers(source, pick(rows, rank, first + n), column), inside & (first + n < count), 0.0
-            )
-            total += outputs.to(tl.float32) * pick(factors, rank, first + n)
+            row, factor = pick(rows, rank, first + n), pick(factors, rank, first + n)
+            for split in tl.static_range(SPLITS):
+                part = row_pointers(source, row + split * routing.tokens * routing.top_k, column)
+                total += tl.load(part, inside & (first + n < count), 0.0).to(tl.float32) * factor
     tl.store(out + token * vectors * VECTOR + column, total, inside)

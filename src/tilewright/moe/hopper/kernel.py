@@ -1,6 +1,7 @@
 """A grouped product: `linear`'s pipeline and main loop, with a tile's height chosen on the device."""
 
 import math
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -32,6 +33,14 @@ from tilewright.primitives.pipeline import (
 )
 
 
+class Depth(NamedTuple):
+    """K's tiles, which `SPLITS` programs share. Each stores its sums in a copy of the target's `rows`."""
+
+    k_tiles: gl.int64
+    rows: gl.int64
+    SPLITS: gl.constexpr
+
+
 @gluon.constexpr_function
 def count_heights(heights: Heights) -> int:
     return len(heights.rows)
@@ -58,7 +67,7 @@ def moe_hopper(
     work: GroupedWork,
     epilogue: ExpertEpilogue,
     order: NextOrder,
-    k_tiles: gl.tensor,
+    depth: Depth,
     HEIGHTS: gl.constexpr,
     STAGES: gl.constexpr,
     SLICE: gl.constexpr,
@@ -71,14 +80,14 @@ def moe_hopper(
     weights = allocate_tiles(weight_map, STAGES)
     x, full = allocate_tiles(x_map, STAGES), allocate_barriers(STAGES, 1)
     pipeline = LinearPipeline(x, weights, full, full, allocate_barriers(STAGES, 1))
-    x_maps, k_tiles = (x_map, half_map, quarter_map, eighth_map), k_tiles.to(gl.int32)
+    x_maps = x_map, half_map, quarter_map, eighth_map
     pdl_launch_dependents(True)
     pdl_wait(True)
     tiles = count_tiles(work)
     gl.warp_specialize(
         [
-            (consumer, (pipeline, weight, work, epilogue, order, tiles, k_tiles, HEIGHTS, SLICE)),
-            (producer, (pipeline, x_maps, weight_map, weight, work, epilogue, tiles, k_tiles, HEIGHTS)),
+            (consumer, (pipeline, weight, work, epilogue, order, tiles, depth, HEIGHTS, SLICE)),
+            (producer, (pipeline, x_maps, weight_map, weight, work, epilogue, tiles, depth, HEIGHTS)),
         ],
         worker_num_warps=[1],
         worker_num_regs=[40],
@@ -110,6 +119,15 @@ def load_box(
 
 
 @gluon.jit
+def segment_at(work: GroupedWork, depth: Depth, index: gl.tensor, tiles: gl.tensor) -> gl.tuple:
+    """A tile, which of its splits this is, and that one's range of K tiles."""
+    tile, k_tiles = expert_tile_at(work, index, tiles), depth.k_tiles.to(gl.int32)
+    split = tile.n_tile % depth.SPLITS
+    tile = ExpertTile(tile.expert, tile.first_row, tile.rows, tile.n_tile // depth.SPLITS)
+    return tile, split, split * k_tiles // depth.SPLITS, (split + 1) * k_tiles // depth.SPLITS
+
+
+@gluon.jit
 def has_height(tile: ExpertTile, HEIGHTS: gl.constexpr, N: gl.constexpr) -> gl.tensor:
     return (tile.rows > height_at(HEIGHTS, N - 1)) & (tile.rows <= height_at(HEIGHTS, N))
 
@@ -123,24 +141,26 @@ def producer(
     work: GroupedWork,
     epilogue: ExpertEpilogue,
     tiles: gl.tensor,
-    k_tiles: gl.tensor,
+    depth: Depth,
     HEIGHTS: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
     state = first_state(PRODUCER=True)
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        tile, end_k = expert_tile_at(work, index, tiles), k_tiles * pipeline.x.shape[2]
+        tile, _, first, end = segment_at(work, depth, index, tiles)
+        first_k, end_k = first * pipeline.x.shape[2], end * pipeline.x.shape[2]
         if weight.GROUP > 0:
             if not epilogue.GATED or epilogue.INTERLEAVED:
-                prefetch_scales(weight, tile.expert, tile.n_tile * BLOCK_N, 0, end_k, BLOCK_N)
+                prefetch_scales(weight, tile.expert, tile.n_tile * BLOCK_N, first_k, end_k, BLOCK_N)
             else:
-                for first in range(
-                    tile.n_tile * (BLOCK_N // 2), gl.cast(weight.rows, gl.int32), epilogue.width.to(gl.int32)
-                ):
-                    prefetch_scales(weight, tile.expert, first, 0, end_k, BLOCK_N // 2)
+                rows, half = gl.cast(weight.rows, gl.int32), epilogue.width.to(gl.int32)
+                for row in range(tile.n_tile * (BLOCK_N // 2), rows, half):
+                    prefetch_scales(weight, tile.expert, row, first_k, end_k, BLOCK_N // 2)
         for n in gl.static_range(count_heights(HEIGHTS)):
             if has_height(tile, HEIGHTS, n):
-                state = load_tile(pipeline, x_maps, weight_map, tile, k_tiles, state, height_at(HEIGHTS, n))
+                state = load_tile(
+                    pipeline, x_maps, weight_map, tile, first, end, state, height_at(HEIGHTS, n)
+                )
 
 
 @gluon.jit
@@ -149,7 +169,8 @@ def load_tile(
     x_maps: gl.tuple,
     weight_map: gl.tensor,
     tile: ExpertTile,
-    k_tiles: gl.tensor,
+    first: gl.tensor,
+    end: gl.tensor,
     state: PipelineState,
     ROWS: gl.constexpr,
 ) -> PipelineState:
@@ -158,7 +179,7 @@ def load_tile(
     BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
     BLOCK_K: gl.constexpr = pipeline.x.shape[2]
     WIDTH: gl.constexpr = pipeline.weights.shape[2]
-    for k_tile in range(k_tiles):
+    for k_tile in range(first, end):
         full, weights = pipeline.full.index(state.stage), pipeline.weights.index(state.stage)
         wait(pipeline.empty, state)
         mbarrier.expect(full, 2 * (ROWS * BLOCK_K + BLOCK_N * WIDTH))
@@ -167,12 +188,12 @@ def load_tile(
         )
         for piece in gl.static_range(count_pieces(ROWS)):
             x_map = x_maps[halvings(BLOCK_M, piece_rows(ROWS, piece))]
-            first = (
+            corner = (
                 tile.first_row + tile.rows,
                 BLOCK_M - tile.rows + piece * piece_rows(ROWS, 0),
                 k_tile * BLOCK_K,
             )
-            load_box(x_map, first, full, piece_of(pipeline.x, state.stage, ROWS, piece))
+            load_box(x_map, corner, full, piece_of(pipeline.x, state.stage, ROWS, piece))
         state = advance(state, pipeline.empty)
     return state
 
@@ -185,7 +206,7 @@ def consumer(
     epilogue: ExpertEpilogue,
     order: NextOrder,
     tiles: gl.tensor,
-    k_tiles: gl.tensor,
+    depth: Depth,
     HEIGHTS: gl.constexpr,
     SLICE: gl.constexpr,
 ) -> None:
@@ -194,16 +215,19 @@ def consumer(
     BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
     state = first_state(PRODUCER=False)
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        tile = expert_tile_at(work, index, tiles)
+        tile, split, first, end = segment_at(work, depth, index, tiles)
         row, exists = rows_in_tile(epilogue, tile.n_tile, pinned(gl.arange(0, BLOCK_N, BY_ROW)))
-        factors = load_factors(epilogue, tile.expert, row, exists)
+        factors = load_factors(epilogue, tile.expert, row, exists, split == 0)
+        stored = ExpertTile(
+            tile.expert, tile.first_row + split * depth.rows.to(gl.int32), tile.rows, tile.n_tile
+        )
         rows = WeightRows(
             tile.expert, rows_in_tile(epilogue, tile.n_tile, pinned(tile_rows(pipeline, SLICE)))[0]
         )
         for n in gl.static_range(count_heights(HEIGHTS)):
             if has_height(tile, HEIGHTS, n):
                 sums, state = accumulate(
-                    pipeline, weight, rows, 0, k_tiles, state, SLICE, height_at(HEIGHTS, n), DRAINS
+                    pipeline, weight, rows, first, end, state, SLICE, height_at(HEIGHTS, n), DRAINS
                 )
                 for piece in gl.static_range(len(sums)):
-                    finish_piece(epilogue, order, tile, sums[piece], factors, piece * sums[0].shape[1])
+                    finish_piece(epilogue, order, stored, sums[piece], factors, piece * sums[0].shape[1])

@@ -11,7 +11,7 @@ from tilewright.gemm.schedule import element_bytes
 from tilewright.moe.common.arguments import ROW_BLOCK, MoeCall, grouped_work
 from tilewright.moe.common.routing import RowBuffer, moe_gather
 from tilewright.moe.common.work import TileTable
-from tilewright.moe.hopper.kernel import moe_hopper
+from tilewright.moe.hopper.kernel import Depth, moe_hopper
 from tilewright.moe.hopper.plan import GroupedProduct, MoeHopperPlan
 from tilewright.moe.hopper.store import NextOrder
 from tilewright.moe.problem import MoeProblem, Projection
@@ -67,7 +67,7 @@ def _product(
         grouped_work(table, product.schedule),
         call.epilogue(projection, target),
         order,
-        cdiv(projection.k, tile.block_k),
+        Depth(cdiv(projection.k, tile.block_k), call.problem.pairs, **constants(SPLITS=product.splits)),
         HEIGHTS=product.heights,
         STAGES=product.stages,
         SLICE=tile.slice,

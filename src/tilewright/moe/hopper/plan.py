@@ -8,9 +8,9 @@ from tilewright.moe.problem import MoeProblem, Projection
 from tilewright.moe.schedule import ProductSchedule, ScratchLayout, lay_out, schedule_product
 from tilewright.runtime.device import HOPPER_SHARED_BYTES, PROVEN, Device
 from tilewright.runtime.dispatch import Backend
-from tilewright.runtime.tensors import VECTOR_BYTES, round_up
+from tilewright.runtime.tensors import VECTOR_BYTES, cdiv, round_up
 
-MOST_STAGES = 4
+MOST_STAGES, MOST_SPLITS = 4, 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class GroupedProduct:
     heights: Heights
     tile: LinearTile
     stages: int
+    splits: int
     schedule: ProductSchedule
 
 
@@ -79,24 +80,31 @@ def choose_tile(heights: Heights, projection: Projection, classes: list[Heights]
     return LinearTile(block_m, 128, 2 * slice, slice, warpgroups=2, resident=1)
 
 
+def choose_splits(problem: MoeProblem, classes: list[Heights]) -> int:
+    """For a few tokens the second product has too few tiles to fill the GPU, so programs share a tile's K."""
+    k_tiles = cdiv(problem.down.k, choose_tile(classes[0], problem.down, classes).block_k)
+    return min(MOST_SPLITS, k_tiles) if classes == [TINY] else 1
+
+
 def plan(problem: MoeProblem, device: Device) -> MoeHopperPlan:
     classes = choose_classes(problem)
+    splits = choose_splits(problem, classes)
     outer_pitch, inner_pitch = (
         round_up(x.k, choose_tile(classes[0], x, classes).slice) for x in (problem.gate_up, problem.down)
     )
 
-    def product(heights: Heights, projection: Projection, width: int) -> GroupedProduct:
+    def product(heights: Heights, projection: Projection, width: int, splits: int = 1) -> GroupedProduct:
         tile = choose_tile(heights, projection, classes)
         stage_bytes = int(tile.block_k * (2 * tile.block_m + element_bytes(projection.weight) * tile.block_n))
         # The epilogue transposes 4 KiB for each warpgroup, and the driver and the barriers take up to 2 KiB.
         stages = (HOPPER_SHARED_BYTES // tile.resident - 4096 * tile.warpgroups - 2048) // stage_bytes
-        schedule = schedule_product(problem, projection, device, tile[:2], width, tile.resident)
-        return GroupedProduct(heights, tile, min(stages, MOST_STAGES), schedule)
+        schedule = schedule_product(problem, projection, device, tile[:2], width, tile.resident, splits)
+        return GroupedProduct(heights, tile, min(stages, MOST_STAGES), splits, schedule)
 
     return MoeHopperPlan(
         gate_up=tuple(product(x, problem.gate_up, inner_pitch) for x in classes),
-        down=tuple(product(x, problem.down, problem.down.width) for x in classes),
-        layout=lay_out(problem, [x.rows[-1] for x in classes], inner_pitch, outer_pitch),
+        down=tuple(product(x, problem.down, problem.down.width, splits) for x in classes),
+        layout=lay_out(problem, [x.rows[-1] for x in classes], inner_pitch, outer_pitch, splits=splits),
     )
 
 
