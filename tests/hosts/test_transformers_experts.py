@@ -65,7 +65,7 @@ def calls(monkeypatch):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
 def test_accelerated_experts_compute_the_models_own_activation(name, calls):
     model = stock_model(name)
     want, weights = exactly(experts_of(model)), copy.deepcopy(model.state_dict())
@@ -75,6 +75,11 @@ def test_accelerated_experts_compute_the_models_own_activation(name, calls):
     model(TOKENS)
     assert len(calls) == 2 + 2
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_transposed_weights_keep_the_stock_code():
+    with pytest.warns(UserWarning, match="GptOssExperts keeps its stock forward.*load_gpt_oss"):
+        tw.accelerate(stock_model("gpt_oss"))
 
 
 def test_training_and_float32_keep_the_stock_code(calls):

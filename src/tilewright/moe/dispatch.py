@@ -11,20 +11,15 @@ from tilewright.moe import reference
 from tilewright.moe.check import check
 from tilewright.moe.hopper import plan as hopper
 from tilewright.moe.portable import plan as portable
-from tilewright.moe.problem import MoeOptions, MoeProblem
+from tilewright.moe.problem import MoeOptions
 from tilewright.moe.trial import trial_error
 from tilewright.runtime.cache import SpecCache
 from tilewright.runtime.dispatch import TORCH, Backend, Dispatcher, Selection
 
-
-def _is_empty(problem: MoeProblem) -> bool:
-    return 0 in (problem.pairs, problem.experts, problem.down.k, problem.down.width)
-
-
 MOE = Dispatcher(
     op="moe",
     backends=[hopper.BACKEND, portable.BACKEND, TORCH],
-    if_empty=lambda problem: TORCH if _is_empty(problem) else None,
+    if_empty=lambda problem: TORCH if problem.is_empty else None,
     trial_error=lambda backend, device: trial_error(lambda x, options: run(x, options, backend), device),
 )
 

@@ -78,6 +78,10 @@ class MoeProblem:
         """The dtype of the tensor cores' operands. Scaled weights need bf16's range."""
         return self.out_dtype if projection.weight.format == PLAIN else torch.bfloat16
 
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.pairs, self.experts, self.down.k, self.down.width)
+
     def why_no_kernel(self) -> str | None:
         if self.out_dtype not in (torch.bfloat16, torch.float16):
             return f"needs bfloat16, float16 or MXFP4 activations, got {self.out_dtype}"

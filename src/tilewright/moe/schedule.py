@@ -87,7 +87,7 @@ def schedule_product(
 ) -> ProductSchedule:
     """`tile` is (block_m, block_n), and tiles must cover `width` columns, `splits` times.
 
-    The order is planned for an expert that gets every token. One with few rows fits the cache in any order.
+    The order is planned for an expert that gets every token, and one with fewer rows takes a part of it.
     """
     (block_m, block_n), chip = tile, topology(device, resident)
     m_tiles, n_tiles = (
@@ -96,5 +96,9 @@ def schedule_product(
     )
     sizes = 2 * projection.k * block_m, int(projection.k * block_n * element_bytes(projection.weight))
     order = plan_order(m_tiles, n_tiles, *sizes, chip) if m_tiles > 1 else TileOrder(1)
+    if order.transposed:
+        # Experts' short last tiles put programs out of step, so a second group would fetch the weights again.
+        usual = min(problem.pairs // problem.experts // block_m + 2, chip.cache_bytes // (2 * sizes[0]))
+        order = order._replace(group=max(order.group, usual))
     programs = min(most_row_tiles(problem, block_m) * n_tiles, chip.dies * chip.units_per_die)
     return ProductSchedule(n_tiles=n_tiles, order=order._replace(runs=chip.dies), programs=programs)

@@ -85,8 +85,10 @@ def accelerate_experts(model: nn.Module) -> int:
     return sum(_adopt(module) for module in model.modules() if is_experts(module))
 
 
-def _adopt(experts: nn.Module) -> bool:
+def _adopt(experts: Any) -> bool:
     try:
+        if experts.is_transposed:
+            raise TypeError("that is faster on its transposed weights; quantise them, or use load_gpt_oss")
         vars(experts)["_tilewright_gating"] = find_gating(experts)
     except TypeError as reason:
         warnings.warn(f"{type(experts).__name__} keeps its stock forward, since {reason}", stacklevel=5)
@@ -99,8 +101,9 @@ def _forward(experts: Any, *args: Any, **kwargs: Any) -> Any:
     """Saved models name this function."""
     if kwargs or len(args) != 3 or not _has_kernels(experts, args):
         return stock_class(experts).forward(experts, *args, **kwargs)
+    x, ids, weights = args
     gate_up, down = weights_of(experts)
-    return moe(args[0], gate_up, down, args[1], args[2], *biases_of(experts), *experts._tilewright_gating)
+    return moe(x, gate_up, down, ids, weights, *biases_of(experts), *experts._tilewright_gating)
 
 
 def _has_kernels(experts: Any, inputs: tuple[Tensor, ...]) -> bool:

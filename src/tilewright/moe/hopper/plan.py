@@ -45,7 +45,7 @@ class MoeHopperPlan:
 
 def decline(problem: MoeProblem, device: Device) -> str | None:
     reason = device.why_no_hopper_kernels() or problem.why_no_kernel()
-    if reason is None and problem.pairs and not all(map(_tma_can_read, (problem.gate_up, problem.down))):
+    if reason is None and not (problem.is_empty or all(map(_tma_can_read, (problem.gate_up, problem.down)))):
         return f"needs H and I in multiples of 16, and contiguous weight rows of {VECTOR_BYTES}-byte vectors"
     return reason
 
@@ -61,7 +61,7 @@ def choose_classes(problem: MoeProblem) -> list[Heights]:
     Most ids may be other ranks', so the mean of the rows is only a bound, and the tokens count too.
     """
     mean = problem.pairs / problem.experts
-    if problem.tokens <= 8:
+    if problem.tokens <= 16:
         return [TINY]
     if problem.tokens <= 64 or mean <= 8:
         return [SMALL]
