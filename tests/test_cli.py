@@ -66,7 +66,7 @@ def test_info_says_why_a_backend_is_unavailable(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert torch.__version__ in printed
-    assert len(re.findall(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)) == 4
+    assert len(re.findall(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)) == 5
     assert printed.count("chosen") == 6
 
 

@@ -18,7 +18,7 @@ LAYERS = [
     {"primitives"},
     {"tiling", "quant", "epilogues", "compiler"},
     {"kda", "gemm", "conv", "short_conv", "norms", "activations"},
-    {"vocoder"},
+    {"vocoder", "moe"},
     {"integrations"},
     {"__init__"},
     {"bench"},

@@ -101,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
         ("layer", layer, "a whole Kimi-Linear layer and the ops around its KDA, beside transformers and FLA"),
         ("linear", linear, "linear layers in each weight format, beside cuBLAS and humming"),
         ("moe", moe, "mixtures of MXFP4 experts, beside triton_kernels and humming"),
-        ("vocoder", vocoder, "convolutions with Snake, and DAC's decoder, beside PyTorch"),
+        ("vocoder", vocoder, "convolutions, Snake and whole decoders, beside PyTorch"),
         ("passes", passes, "the compiler passes, beside the stock kernels"),
     ):
         suite = suites.add_parser(name, parents=[output], help=about, description=about)

@@ -4,10 +4,15 @@ import pytest
 
 pytest.importorskip("triton")
 
+import torch
+
 import tilewright as tw
+from tests.activations.test_anti_aliased import arguments
 from tests.support import absent_gpu
 from tests.support.absent_gpu import compiles
+from tests.support.binaries import spills
 from tests.support.products import normal
+from tilewright.activations.anti_aliased.op import ANTI_ALIASED, anti_aliased_snake
 from tilewright.activations.dispatch import SNAKE
 from tilewright.runtime.device import SHARED_LIMITS
 
@@ -22,3 +27,12 @@ def test_both_passes_compile_and_fit(arch):
         [binary] = absent_gpu.build(SNAKE, call, arch)
         assert binary.name == f"snake_{name}"
         assert binary.shared_bytes <= SHARED_LIMITS[arch]
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+@compiles
+def test_the_anti_aliased_kernel_stays_in_registers(arch):
+    x, *rest = arguments((1, 24, 64), torch.bfloat16)
+    [binary] = absent_gpu.build(ANTI_ALIASED, lambda: anti_aliased_snake(x.mT.contiguous().mT, *rest), arch)
+    assert binary.shared_bytes == 0
+    assert not any(map(spills, binary.loops))

@@ -70,6 +70,8 @@ def activations(x):
         x.tanh(),
         x.sigmoid(),
         x.exp(),
+        F.leaky_relu(x, 0.1),
+        F.elu(x, 0.7),
     )
 
 

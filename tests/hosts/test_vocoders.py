@@ -1,8 +1,11 @@
 """`tw.accelerate` on each vocoder's own class, with random weights, against the stock model."""
 
 import copy
+import functools
+import importlib.util
 import logging
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -47,6 +50,37 @@ def code2wav():
     return models.Qwen3OmniMoeCode2Wav(config)
 
 
+def bigvgan(**changes):
+    """Its package imports what it needs to plot and to make spectrograms."""
+    for name in ("librosa", "librosa.filters", "matplotlib", "matplotlib.pylab"):
+        sys.modules.setdefault(name, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None)))
+    package = pytest.importorskip("bigvgan")
+    config = {"num_mels": 4, "upsample_initial_channel": 16, "upsample_rates": [4, 2], "resblock": "1"}
+    config |= {"upsample_kernel_sizes": [8, 4], "activation": "snakebeta", "snake_logscale": True}
+    config |= {"resblock_kernel_sizes": [3, 5], "resblock_dilation_sizes": [[1, 3], [1]]}
+    return package.BigVGAN(package.AttrDict(config | changes))
+
+
+def hift():
+    """Loads that one file, since its package imports a whole speech synthesiser."""
+    name = "chatterbox.models.s3gen.hifigan"
+    if (package := importlib.util.find_spec("chatterbox")) is None:
+        pytest.skip("needs chatterbox")
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(
+            name, Path(package.origin).parent / "models/s3gen/hifigan.py"
+        )
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    branches = {"resblock_kernel_sizes": [3, 5, 7], "resblock_dilation_sizes": [[1, 3], [1], [1]]}
+    sizes = {
+        "upsample_rates": [3, 2],
+        "upsample_kernel_sizes": [7, 4],
+        "source_resblock_dilation_sizes": [[1], [3]],
+    }
+    return sys.modules[name].HiFTGenerator(4, 16, **branches, **sizes)
+
+
 def xcodec():
     transformers = pytest.importorskip("transformers")
     dac = {
@@ -85,6 +119,7 @@ NETWORKS = pytest.mark.parametrize(
         case("snac-attention", lambda: snac(attn_window_size=4).decoder, signal(64), (4,), 19),
         case("oobleck-encoder", lambda: oobleck().encoder, signal(2), (8, 83), 16),
         case("oobleck-decoder", lambda: oobleck().decoder, signal(4), (1, 7), 16),
+        case("bigvgan", bigvgan, signal(4), (1, 3), 16),
         case("xcodec", xcodec, signal(16), (1, 7), 16, pytest.mark.transformers),
         case("code2wav", code2wav, codes, (1, 3), 18, pytest.mark.transformers),
     ],
@@ -141,6 +176,34 @@ def test_a_hook_inside_a_list_or_a_noise_block_still_runs():
         for module in (first[2].linear, first[3].block, second):
             module.register_forward_hook(lambda module, args, out: -out)
     assert_same(model, stock, signal(16)(3))
+
+
+@pytest.mark.vocoders
+@pytest.mark.parametrize(
+    ("changes", "fused"),
+    [({}, 12), ({"activation": "snake", "use_tanh_at_final": False}, 12), ({"resblock": "2"}, 0)],
+    ids=str,
+)
+def test_bigvgans_activations_are_one_kernel_each_unless_hooked(changes, fused):
+    stock = shake(bigvgan(**changes))
+    model = tw.accelerate(shake(bigvgan(**changes)))
+    model.load_state_dict(stock.state_dict())
+    for network in (model, stock):
+        network.activation_post.act.register_forward_hook(lambda module, args, out: -out)
+    assert_same(model, stock, signal(4)(2))
+    assert count_ops(lambda: model(signal(4)(2))).count("anti_aliased_snake") == fused
+
+
+@pytest.mark.vocoders
+def test_hift_is_the_same_and_survives_a_copy():
+    stock = shake(hift())
+    model = copy.deepcopy(tw.accelerate(hift().to(DEVICE)))
+    model.load_state_dict(stock.state_dict())
+    for frames in (1, 3):
+        source = signal(1)(24 * frames)
+        decoders = (functools.partial(x.decode, s=source) for x in (model, stock))
+        assert_same(*decoders, signal(4)(frames))
+    assert count_ops(lambda: model.decode(x=signal(4)(3), s=source)).count("convolution") == 26
 
 
 @pytest.mark.transformers

@@ -10,7 +10,21 @@ import torch
 from tilewright.epilogues.graph import Node, Traced
 from tilewright.epilogues.reference import FUNCTIONS
 
-__all__ = ["abs", "clamp", "exp", "gelu", "maximum", "minimum", "relu", "sigmoid", "silu", "snake", "tanh"]
+__all__ = [
+    "abs",
+    "clamp",
+    "elu",
+    "exp",
+    "gelu",
+    "leaky_relu",
+    "maximum",
+    "minimum",
+    "relu",
+    "sigmoid",
+    "silu",
+    "snake",
+    "tanh",
+]
 
 
 def _apply(op: str, *args: Any) -> Any:
@@ -62,6 +76,15 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 
 def relu(x: Any) -> Any:
     return maximum(x, 0.0)
+
+
+def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
+    return maximum(x, 0.0) + negative_slope * minimum(x, 0.0)
+
+
+def elu(x: Any, alpha: Any = 1.0) -> Any:
+    negative = minimum(x, 0.0)
+    return maximum(x, 0.0) + alpha * (tanh(0.5 * negative) * (exp(negative) + 1))  # exp(x) - 1 would cancel
 
 
 def tanh(x: Any) -> Any:

@@ -31,7 +31,7 @@ def accelerate(model: Model) -> Model:
         raise ValueError(
             f"{type(model).__name__} has no layer that Tilewright knows, and is unchanged. It knows the KDA "
             "and Gated DeltaNet layers and the experts of transformers' own models, and the vocoders DAC, "
-            "SNAC, Oobleck and Qwen3-Omni's code2wav. For code that calls FLA, see "
+            "SNAC, Oobleck, Qwen3-Omni's code2wav, HiFT and BigVGAN. For code that calls FLA, see "
             "tilewright.integrations.fla; for another vocoder, tilewright.vocoder"
         )
     message = (

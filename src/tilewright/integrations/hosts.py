@@ -17,11 +17,16 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     A method stored on the module itself would keep it alive in a reference cycle, and a `DataParallel`
     replica would call the original module through it.
     """
-    module.__class__ = _subclass(stock_class(module), forward)
+    module.__class__ = _subclass(stock_class(module), forward, "forward")
     if hasattr(module, "_hf_hook"):  # with a `device_map`, a hook owns `forward` and calls `_old_forward`
         vars(module)["_old_forward"] = functools.partial(forward, module)
     else:
         vars(module).pop("forward", None)
+
+
+def replace_method(module: nn.Module, name: str, method: Callable[..., Any]) -> None:
+    """Does the same for a method that no hook wraps."""
+    module.__class__ = _subclass(stock_class(module), method, name)
 
 
 def stock_class(module: nn.Module) -> Any:
@@ -30,17 +35,17 @@ def stock_class(module: nn.Module) -> Any:
 
 
 @functools.cache
-def _subclass(stock: type, forward: Callable[..., Any]) -> Any:
+def _subclass(stock: type, method: Callable[..., Any], name: str) -> Any:
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _restore, (stock, forward), module.__getstate__()
+        return _restore, (stock, method, name), module.__getstate__()
 
-    members = {"forward": forward, "__reduce_ex__": reduce, "_tilewright_stock_class": stock}
+    members = {name: method, "__reduce_ex__": reduce, "_tilewright_stock_class": stock}
     return type(stock.__name__, (stock,), members | {"__module__": stock.__module__})  # hosts go by the name
 
 
-def _restore(stock: type, forward: Callable[..., Any]) -> nn.Module:
+def _restore(stock: type, method: Callable[..., Any], name: str = "forward") -> nn.Module:
     """Makes the empty module that `pickle` and `copy` then fill. Saved models name this function."""
-    return object.__new__(_subclass(stock, forward))
+    return object.__new__(_subclass(stock, method, name))
 
 
 def replace_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:

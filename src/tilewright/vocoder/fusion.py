@@ -1,67 +1,45 @@
 """Runs a vocoder's own layers, with each Snake and residual in the convolution before it."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
+from tilewright.activations.anti_aliased.op import anti_aliased_snake
 from tilewright.activations.api import Snake, snake
 from tilewright.conv.api import convolve
 from tilewright.conv.problem import ConvInputs
 from tilewright.epilogues import ops
 from tilewright.epilogues.api import Epilogue
 from tilewright.runtime.compat import CONVOLUTION_METHODS, WEIGHT_NORM, forward_pre_hooks, has_other_hooks
-
-
-class SnakeOf(NamedTuple):
-    """Says that a module of yours is a Snake. It has `alpha`, and perhaps `beta`, one for each channel."""
-
-    module: nn.Module
-    logscale: bool = False
-    """It is needed only if the module has no `logscale` or `alpha_logscale` of its own."""
-
-
-class ResidualUnit(NamedTuple):
-    """`x + conv2(snake2(conv1(snake1(x))))`"""
-
-    snake1: Snake | SnakeOf
-    conv1: nn.Module
-    snake2: Snake | SnakeOf
-    conv2: nn.Module
-
-
-class CroppingUnit(ResidualUnit):
-    """A residual unit that crops both ends of x if `conv1` shortens it, as DAC's does without padding."""
-
-
-class NoiseUnit(NamedTuple):
-    """`x + noise * conv(x)`, with one normal random number for each time step."""
-
-    conv: nn.Module
-
-
-class Padded(NamedTuple):
-    """Says that `wrapper` only pads the input of `conv` with zeros, or crops a transposed one's output."""
-
-    wrapper: nn.Module
-    conv: nn.Module
-    left: int
-    right: int
-
-
-Layer = ResidualUnit | SnakeOf | NoiseUnit | Padded | Callable[[Tensor], Tensor]
+from tilewright.vocoder.layers import (
+    Added,
+    AntiAliased,
+    Averaged,
+    CroppingUnit,
+    Layer,
+    NoiseUnit,
+    Padded,
+    ResidualUnit,
+    SnakeOf,
+)
 
 
 def run(layers: Sequence[Layer], x: Tensor) -> Tensor:
     """Applies the layers in order to x, [B, C, T]. Their parameters are read anew on every call.
 
     An `nn.Conv1d` or `nn.ConvTranspose1d` runs on Tilewright, with or without weight norm. It takes in the
-    Snake or `nn.Tanh` that follows it, or the first Snake of a residual unit. Any other layer is called, as
-    is one that has hooks or a `forward` of its own.
+    Snake, `nn.Tanh`, `nn.LeakyReLU` or `nn.ELU` that follows it, or the first Snake of a residual unit. Any
+    other layer is called, as is one that has hooks or a `forward` of its own.
     """
+    return _run(layers, x)
+
+
+def _run(layers: Sequence[Layer], x: Tensor, **ending: Any) -> Tensor:
+    """`ending` has the `share` and the `others` of `_add_residual`, which a last unit takes in."""
     activated = None  # the activation that this layer starts with, if the layer before has applied it
     for layer, following in zip(layers, [*layers[1:], None], strict=False):
         if isinstance(layer, ResidualUnit):
@@ -70,7 +48,16 @@ def run(layers: Sequence[Layer], x: Tensor) -> Tensor:
             second = _apply(layer.snake2, hidden) if ready is None else ready
             if isinstance(layer, CroppingUnit) and (excess := (x.shape[-1] - hidden.shape[-1]) // 2) > 0:
                 x = x[..., excess:-excess]
-            x, activated = _convolve(layer.conv2, second, following, skip=x)
+            own, ending = (ending, {}) if following is None else ({}, ending)
+            x, activated = _convolve(layer.conv2, second, following, skip=x, **own)
+        elif isinstance(layer, Averaged):
+            share = 1 / len(layer.branches)
+            total = _run(layer.branches[0], x, share=share)
+            for branch in layer.branches[1:]:
+                total = _run(branch, x, share=share, others=total)
+            x, activated = total, None
+        elif isinstance(layer, Added):
+            x, activated = _run(layer.layers, layer.signal, share=1.0, others=x), None
         elif isinstance(layer, NoiseUnit):
             noise = torch.randn(x.shape[0], 1, x.shape[2], dtype=x.dtype, device=x.device)
             x, activated = _convolve(layer.conv, x, following, skip=x, noise=noise)
@@ -78,7 +65,7 @@ def run(layers: Sequence[Layer], x: Tensor) -> Tensor:
             x, activated = _apply(layer, x) if activated is None else activated, None
         else:
             x, activated = _convolve(layer, x, following)
-    return x
+    return _add_residual(x, **ending)
 
 
 def fused_convolutions(layers: Sequence[Any]) -> Iterator[nn.Module]:
@@ -86,6 +73,9 @@ def fused_convolutions(layers: Sequence[Any]) -> Iterator[nn.Module]:
     for layer in layers:
         if isinstance(layer, ResidualUnit | NoiseUnit):
             yield from fused_convolutions(layer)
+        elif isinstance(layer, Averaged | Added):
+            for branch in layer.branches if isinstance(layer, Averaged) else [layer.layers]:
+                yield from fused_convolutions(branch)
         elif _is_fusable(layer):
             yield layer.conv if isinstance(layer, Padded) else layer
 
@@ -106,10 +96,14 @@ def _is_fusable(layer: Any) -> bool:
     return isinstance(layer, base) and inherits and layer.padding_mode == "zeros" and is_untouched(layer)
 
 
-def _describe(layer: Any) -> tuple[str, dict[str, Tensor]] | None:
+def _describe(layer: Any) -> tuple[str, dict[str, Any]] | None:
     """The variant of an activation that can be fused, and its operands."""
     if type(layer) is nn.Tanh and is_untouched(layer):
         return "tanh", {}
+    if type(layer) is nn.LeakyReLU and is_untouched(layer):
+        return "leaky_relu", {"alpha": layer.negative_slope}
+    if type(layer) is nn.ELU and is_untouched(layer):
+        return "elu", {"alpha": layer.alpha}
     if type(layer) is Snake:
         layer = SnakeOf(layer)
     if not (isinstance(layer, SnakeOf) and is_untouched(layer.module)):
@@ -132,18 +126,22 @@ def _is_logscale(layer: SnakeOf) -> bool:
 
 def _apply(layer: Any, x: Tensor) -> Tensor:
     """A layer on its own. One that Tilewright does not know gets the layout that PyTorch would give it."""
+    if isinstance(layer, AntiAliased):
+        module: Any = layer.snake.module
+        parameters = module.alpha, getattr(module, "beta", None)
+        return anti_aliased_snake(x, layer.up, layer.down, *parameters, logscale=_is_logscale(layer.snake))
     variant, operands = _describe(layer) or (None, {})
-    if operands:
+    if variant in ("linear", "logscale"):
         return snake(x, operands["alpha"], operands.get("beta"), logscale=variant == "logscale")
     module = layer[0] if isinstance(layer, SnakeOf | Padded) else layer
     return module(x if variant else x.contiguous())
 
 
-def _convolve(layer: Any, x: Tensor, following: Any, **residual: Tensor) -> tuple[Tensor, Tensor | None]:
-    """`noise * layer(x) + skip`, and the activation that `following` starts with. Only a unit gets both.
+def _convolve(layer: Any, x: Tensor, following: Any, **residual: Any) -> tuple[Tensor, Tensor | None]:
+    """`_add_residual(layer(x))`, and the activation that `following` starts with. Only a unit gets both.
 
     Args:
-        residual: Nothing, `skip`, or `skip` and `noise`.
+        residual: Has the names of one of `_RESIDUALS`.
     """
     if not _is_fusable(layer):
         return _add_residual(_apply(layer, x), **residual), None
@@ -158,9 +156,12 @@ def _convolve(layer: Any, x: Tensor, following: Any, **residual: Tensor) -> tupl
     return outputs[0], None if variant is None else outputs[-1]
 
 
-def _add_residual(y: Any, skip: Any = None, noise: Any = None) -> Any:
-    scaled = y if noise is None else y * noise
-    return scaled if skip is None else scaled + skip
+def _add_residual(y: Any, skip: Any = None, noise: Any = None, share: Any = None, others: Any = None) -> Any:
+    """`(y * noise + skip) * share + others`, without the parts that are not given."""
+    for factor, term in ((noise, skip), (share, others)):
+        y = y if factor is None else y * factor
+        y = y if term is None else y + term
+    return y
 
 
 def _weight_of(conv: Any) -> tuple[Tensor, Tensor | None]:
@@ -177,13 +178,22 @@ def _trace(variant: str | None, has_beta: bool, residual: tuple[str, ...], keeps
     """Operands that it does not use keep their defaults."""
 
     def function(
-        acc: Any, alpha: Any = 0.0, beta: Any = 0.0, skip: Any = 0.0, noise: Any = 0.0
+        acc: Any,
+        alpha: Any = 0.0,
+        beta: Any = 0.0,
+        skip: Any = 0.0,
+        noise: Any = 0.0,
+        share: Any = 0.0,
+        others: Any = 0.0,
     ) -> tuple[Any, ...]:
-        total = _add_residual(acc, *(skip, noise)[: len(residual)])
+        given = {"skip": skip, "noise": noise, "share": share, "others": others}
+        total = _add_residual(acc, **{name: given[name] for name in residual})
         if variant is None:
             return (total,)
         if variant == "tanh":
             activated = ops.tanh(total)
+        elif variant in ("leaky_relu", "elu"):
+            activated = getattr(ops, variant)(total, alpha)
         else:
             activated = ops.snake(total, alpha, beta if has_beta else None, logscale=variant == "logscale")
         return (total, activated) if keeps else (activated,)
@@ -192,7 +202,10 @@ def _trace(variant: str | None, has_beta: bool, residual: tuple[str, ...], keeps
 
 
 _EITHER = (False, True)
-_RESIDUALS = ((), ("skip",), ("skip", "noise"))
-_KINDS = itertools.product((None, "tanh", "linear", "logscale"), _EITHER, _RESIDUALS, _EITHER)
+_RESIDUALS = ((), ("skip",), ("skip", "noise"), ("skip", "share"), ("skip", "share", "others"))
+_KINDS = [
+    *itertools.product((None, "tanh", "leaky_relu", "elu"), [False], _RESIDUALS, _EITHER),
+    *itertools.product(("linear", "logscale"), _EITHER, _RESIDUALS, _EITHER),
+]
 _EPILOGUES = {kind: _trace(*kind) for kind in _KINDS}
 """Every epilogue that `run` can need. They are traced ahead, since `torch.compile` cannot follow a trace."""

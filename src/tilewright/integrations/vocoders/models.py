@@ -7,9 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilewright.vocoder.fusion import CroppingUnit, Layer, NoiseUnit, Padded, SnakeOf, is_untouched
+from tilewright.activations.anti_aliased.problem import TAPS
+from tilewright.vocoder.fusion import is_untouched
+from tilewright.vocoder.layers import (
+    Added,
+    AntiAliased,
+    Averaged,
+    CroppingUnit,
+    Layer,
+    NoiseUnit,
+    Padded,
+    ResidualUnit,
+    SnakeOf,
+)
 
 Rule = Callable[[Any], list[Layer]]
+HIFT = "HiFTGenerator"
+_TANH, _CLAMP = nn.Tanh(), functools.partial(torch.clamp, min=-1, max=1)
 
 
 def _in_turn(*names: str) -> Rule:
@@ -34,8 +48,7 @@ _sequential_unit = _unit(lambda x: x.block if _is_list(x.block) else ())
 
 
 def _code2wav(model: Any) -> list[Layer]:
-    limit = functools.partial(torch.clamp, min=-1, max=1)
-    return [functools.partial(_embed_codes, model), *_in_turn("upsample", "decoder")(model), limit]
+    return [functools.partial(_embed_codes, model), *_in_turn("upsample", "decoder")(model), _CLAMP]
 
 
 def _embed_codes(model: Any, codes: Tensor) -> Any:
@@ -43,6 +56,51 @@ def _embed_codes(model: Any, codes: Tensor) -> Any:
         raise ValueError(f"codes must be [B, {expected}, T], got {list(codes.shape)}")
     embeddings = model.code_embedding(codes + model.code_offset).mean(1)
     return model.pre_transformer(inputs_embeds=embeddings).last_hidden_state.mT
+
+
+def _units(activations: Callable[[Any], tuple[Any, Any]]) -> Rule:
+    """HiFi-GAN's block. `activations` gives those before its first convolutions, and before its second."""
+
+    def rule(block: Any) -> list[Layer]:
+        first, second = activations(block)
+        units = zip(first, block.convs1, second, block.convs2, strict=True)
+        return [ResidualUnit(_flatten(a)[0], conv1, _flatten(b)[0], conv2) for a, conv1, b, conv2 in units]
+
+    return rule
+
+
+def _branches(model: Any, stage: int) -> Averaged:
+    blocks = range(stage * model.num_kernels, (stage + 1) * model.num_kernels)
+    return Averaged([_flatten(model.resblocks[n]) for n in blocks])
+
+
+def _anti_aliased(module: Any) -> list[Layer]:
+    up, down, [snake] = module.upsample, module.downsample.lowpass, _flatten(module.act)
+    form = up.ratio, up.kernel_size, down.stride, down.kernel_size, down.padding, down.padding_mode
+    parts = up, module.downsample, down, module.act
+    if (
+        form == (2, TAPS, 2, TAPS, True, "replicate")
+        and isinstance(snake, SnakeOf)
+        and all(map(is_untouched, parts))
+    ):
+        return [AntiAliased(module, snake, up.filter, down.filter)]
+    return [module]
+
+
+def _bigvgan(model: Any) -> list[Layer]:
+    stages = [layer for n, up in enumerate(model.ups) for layer in (*up, _branches(model, n))]
+    limit = _TANH if model.use_tanh_at_final else _CLAMP
+    return [model.conv_pre, *stages, *_flatten(model.activation_post), model.conv_post, limit]
+
+
+def hift_layers(model: Any, source: Tensor | None = None) -> list[Layer]:
+    """From the mel spectrogram to the output's spectrum. `source` is the spectrum of the excitation."""
+    layers: list[Layer] = [model.conv_pre]
+    for n, up in enumerate(model.ups):
+        layers += [nn.LeakyReLU(model.lrelu_slope), up, *[model.reflection_pad] * (n == len(model.ups) - 1)]
+        excitation = [model.source_downs[n], *_flatten(model.source_resblocks[n])]
+        layers += [Added(excitation, source), _branches(model, n)]
+    return [*layers, nn.LeakyReLU(), model.conv_post]
 
 
 def _named_codec(prefix: str, *ending: str) -> dict[str, Rule]:
@@ -71,6 +129,17 @@ RULES: dict[str, dict[str, Rule]] = {
     "dac.model.dac": _SEQUENTIAL_CODEC,
     "dac.nn.layers": {"Snake1d": _snake},
     "snac.layers": _SEQUENTIAL_CODEC | {"NoiseBlock": lambda x: [NoiseUnit(x.linear)]},
+    "bigvgan.bigvgan": {
+        "BigVGAN": _bigvgan,
+        "AMPBlock1": _units(lambda x: (list(x.activations)[::2], list(x.activations)[1::2])),
+    },
+    "bigvgan.alias_free_activation.torch.act": {"Activation1d": _anti_aliased},
+    "bigvgan.activations": {"Snake": _snake, "SnakeBeta": _snake},
+    "chatterbox.models.s3gen.hifigan": {
+        HIFT: hift_layers,
+        "ResBlock": _units(lambda x: (x.activations1, x.activations2)),
+        "Snake": _snake,
+    },
     "transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe": {
         "Qwen3OmniMoeCode2Wav": _code2wav,
         "Qwen3OmniMoeCode2WavDecoderBlock": _in_turn("block"),
@@ -81,8 +150,8 @@ RULES: dict[str, dict[str, Rule]] = {
     },
 }
 """By the Python module that defines a class, and its name."""
-WHOLE_NETWORKS = ("Encoder", "Decoder", "Code2Wav")
-"""How the names of the classes end whose `forward` is replaced."""
+WHOLE_NETWORKS = ("Encoder", "Decoder", "Code2Wav", "BigVGAN", HIFT)
+"""How the names of the classes end whose `forward` is replaced, or in HiFT `decode`."""
 
 
 def is_network(module: nn.Module) -> bool:

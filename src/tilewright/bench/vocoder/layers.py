@@ -1,11 +1,6 @@
-"""The vocoder benchmark: convolutions with Snake, and DAC's decoder, beside PyTorch. All in bf16, batch 1.
+"""A vocoder's convolutions with Snake, in bf16, at the lengths that they have for ten seconds."""
 
-Every call is checked against float32, and then timed in a CUDA graph with a cold L2.
-"""
-
-import copy
-import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,17 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.bench import timing
-from tilewright.bench.checks import require_close
-from tilewright.bench.report import OURS, Measurement, Row
+from tilewright.bench.report import OURS
 from tilewright.conv.api import conv1d, conv_transpose1d
 from tilewright.epilogues import ops
 from tilewright.epilogues.api import epilogue
-from tilewright.integrations.accelerate import accelerate
 
-TOLERANCE, PEER_TOLERANCE = 3e-3, 1e-2
-DAC_FRAMES = 862
-"""Ten seconds at 44.1 kHz."""
 OURS_FIRST = "from channels-first"
 
 
@@ -55,24 +44,6 @@ LAYERS = {
     "768 to 384, transposed, k16, stride 8": Layer(768, 384, 16, 6896, stride=8),
     "128, depthwise k7, dilation 3": Layer(128, 128, 7, 120_832, dilation=3, groups=128),
 }
-
-
-@torch.no_grad()
-def measure(device: torch.device) -> Iterator[Row]:
-    torch.manual_seed(0)
-    for name, layer in LAYERS.items():
-        yield _row("Layers", name, *layer_rivals(layer, device))
-    if importlib.util.find_spec("transformers"):
-        yield _row("Models", "DAC 44 kHz decoder, 10 s", *decoder_rivals(device), tolerance=0.1)
-
-
-def _row(table: str, case: str, calls: dict[str, Any], want: Tensor, tolerance: float | None = None) -> Row:
-    ours = calls.keys() & {OURS, OURS_FIRST}
-    limits = {name: tolerance or (TOLERANCE if name in ours else PEER_TOLERANCE) for name in calls}
-    errors = {name: require_close(call(), want, limits[name]) for name, call in calls.items()}
-    times = zip(calls, timing.graph_us([[call] for call in calls.values()], 11), strict=True)
-    results = {name: Measurement(us=us, errors={"output": errors[name]}) for name, us in times}
-    return Row(table=table, case={"case": case}, results=results, ours=len(ours))
 
 
 def _stock_tail(y: Tensor, bias: Tensor, alpha: Tensor, skip: Tensor | None) -> Tensor:
@@ -125,15 +96,3 @@ def layer_rivals(layer: Layer, device: torch.device) -> tuple[dict[str, Callable
 
 _SNAKE = epilogue(lambda acc, alpha: ops.snake(acc, alpha))
 _RESIDUAL_SNAKE = epilogue(lambda acc, alpha, skip: ops.snake(acc + skip, alpha))
-
-
-def decoder_rivals(device: torch.device) -> tuple[dict[str, Callable[[], Tensor]], Tensor]:
-    """Returns each rival's call of DAC's decoder, with random weights, and the float32 result."""
-    from transformers import DacConfig, DacModel
-
-    with device:
-        model = DacModel(DacConfig(sampling_rate=44_100))
-    latents = torch.randn(1, model.config.hidden_size, DAC_FRAMES, device=device)
-    want, stock = model.decoder(latents), model.decoder.bfloat16()
-    decoders = {OURS: accelerate(copy.deepcopy(stock)), "eager": stock, "compiled": torch.compile(stock)}
-    return {name: partial(decoder, latents.bfloat16()) for name, decoder in decoders.items()}, want

@@ -1,0 +1,1 @@
+"""Snake at twice the sample rate, between an upsampling and a downsampling filter, as in BigVGAN."""
