@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import logging
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -216,6 +217,34 @@ def test_code2wav_calls_a_wrapper_whose_convolution_is_hooked_and_checks_its_cod
     assert_same(lambda x: model(codes=x), stock, codes(2))
     with torch.no_grad(), pytest.raises(ValueError, match=r"codes must be \[B, 2, T\], got \[2, 1, 2\]"):
         model(codes(2)[:, :1])
+
+
+@pytest.mark.vocoders
+def test_changes_between_calls_take_effect():
+    stock = shake(snac().decoder)
+    model = tw.accelerate(copy.deepcopy(stock))
+    changes = [
+        lambda x: None,
+        lambda x: x.model[2].block[0].alpha.data.mul_(2),
+        lambda x: setattr(x.model[2].block[0], "alpha", nn.Parameter(x.model[2].block[0].alpha + 1)),
+        lambda x: x.model[2].block[3].register_forward_hook(lambda module, args, out: -out),
+        lambda x: setattr(x.model[0], "padding", (5,)),
+        lambda x: x.model.__setitem__(-1, nn.ELU(0.5)),
+        lambda x: setattr(x.model[-1], "alpha", 2.0),
+    ]
+    for change in changes:
+        change(model), change(stock)
+        assert_same(model, stock, signal(16)(3))
+
+
+@NETWORKS
+@torch.no_grad()
+def test_a_model_that_has_run_is_freed_at_once(build, make_input, frames, convolutions):
+    model = tw.accelerate(shake(build()).eval())
+    model(make_input(frames[0]))
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None
 
 
 def test_it_warns_when_it_fuses_little(caplog):

@@ -88,17 +88,34 @@ def convolve(
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
     if is_any_autocast_enabled():
         x, weight = autocast(x), autocast(weight)
+    taps = weight.shape[-1] if weight.ndim else 1
+    options = conv_options(
+        transposed, taps, stride, padding, output_padding, dilation, groups, graph, numbers
+    )
+    outputs = op.call((x, weight, magnitude, bias, *operands), options, backend)
+    return tuple(outputs) if several else outputs[0]
+
+
+def conv_options(
+    transposed: bool,
+    taps: int,
+    stride: Size,
+    padding: Size | str,
+    output_padding: Size,
+    dilation: Size,
+    groups: int,
+    graph: str,
+    numbers: tuple[float, ...],
+) -> ConvOptions:
     stride, dilation = _single("stride", stride), _single("dilation", dilation)
     if isinstance(padding, str) and not transposed:
-        left, right = _named_padding(padding, weight, stride, dilation)
+        left, right = _named_padding(padding, taps, stride, dilation)
     elif isinstance(padding, tuple | list) and len(padding) == 2:
         left, right = _single("padding", padding[0]), _single("padding", padding[1])
     else:
         left = right = _single("padding", padding)
     extra, groups = _single("output_padding", output_padding), _single("groups", groups)
-    options = ConvOptions(transposed, stride, left, right, extra, dilation, groups, graph, numbers)
-    outputs = op.call((x, weight, magnitude, bias, *operands), options, backend)
-    return tuple(outputs) if several else outputs[0]
+    return ConvOptions(transposed, stride, left, right, extra, dilation, groups, graph, numbers)
 
 
 def _single(name: str, size: Any) -> int:
@@ -110,12 +127,12 @@ def _single(name: str, size: Any) -> int:
     return operator.index(number)
 
 
-def _named_padding(name: str, weight: Tensor, stride: int, dilation: int) -> tuple[int, int]:
+def _named_padding(name: str, taps: int, stride: int, dilation: int) -> tuple[int, int]:
     if name == "valid":
         return 0, 0
     if name != "same":
         raise ValueError(f'padding must be "same" or "valid" if it is a string, got {name!r}')
     if stride != 1:
         raise ValueError(f'padding="same" needs a stride of 1, got {stride}')
-    total = dilation * (weight.shape[-1] - 1) if weight.ndim else 0
+    total = dilation * (taps - 1)
     return total // 2, total - total // 2

@@ -64,6 +64,12 @@ def has_other_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 
+def dicts_of(module: nn.Module) -> list[dict[Any, Any]]:
+    """All that decides what the module does without gradients, besides its class and its tensors' values."""
+    hooks = module._forward_pre_hooks, module._forward_hooks
+    return [vars(module), module._modules, module._parameters, module._buffers, *hooks]
+
+
 def is_unhooked(module: nn.Module) -> bool:
     """Whether a call of the module runs its class's `forward`, and nothing else."""
     return not (module._forward_pre_hooks or has_other_hooks(module) or "forward" in module.__dict__)

@@ -45,9 +45,8 @@ class Padded(NamedTuple):
 
 
 class AntiAliased(NamedTuple):
-    """Says that `wrapper` applies a Snake at twice the sample rate, between BigVGAN's two filters."""
+    """A Snake at twice the sample rate, between BigVGAN's two filters."""
 
-    wrapper: nn.Module
     snake: SnakeOf
     up: Tensor
     down: Tensor
@@ -60,10 +59,9 @@ class Averaged(NamedTuple):
 
 
 class Added(NamedTuple):
-    """x plus the result of `layers` on another signal."""
+    """x plus the result of `layers` on the side input."""
 
     layers: Sequence[Any]
-    signal: Any
 
 
 Layer = (

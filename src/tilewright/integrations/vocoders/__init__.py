@@ -6,12 +6,13 @@ import torch
 from torch import nn
 
 from tilewright.integrations.hosts import replace_forward, replace_method, stock_class
-from tilewright.integrations.vocoders.models import HIFT, hift_layers, is_network, layers_of
+from tilewright.integrations.vocoders.models import HIFT, is_network, layers_of
+from tilewright.integrations.vocoders.prepared import prepared
 from tilewright.runtime.compat import constant_to_dynamo
 from tilewright.runtime.device import describe_device
 from tilewright.runtime.log import logger
 from tilewright.runtime.modes import wants_gradient
-from tilewright.vocoder.fusion import fused_convolutions, run
+from tilewright.vocoder.fusion import fused_convolutions
 
 
 def accelerate_vocoders(model: nn.Module) -> int:
@@ -41,7 +42,7 @@ def _forward(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Each package has its own name for the one input."""
     inputs = [*args, *kwargs.values()]
     if len(inputs) == 1 and _is_faster(network, inputs):
-        return run(layers_of(network), inputs[0]).contiguous()
+        return prepared(network)(inputs[0]).contiguous()
     return stock_class(network).forward(network, *args, **kwargs)
 
 
@@ -49,7 +50,7 @@ def _decode(hift: Any, x: torch.Tensor, s: torch.Tensor) -> Any:
     """HiFT's network lies between two Fourier transforms, which stay its own."""
     if not _is_faster(hift, [x, s]):
         return stock_class(hift).decode(hift, x, s)
-    spectrum = run(hift_layers(hift, torch.cat(hift._stft(s.squeeze(1)), dim=1)), x)
+    spectrum = prepared(hift)(x, torch.cat(hift._stft(s.squeeze(1)), dim=1))
     log_magnitude, phase = spectrum.chunk(2, dim=1)
     return hift._istft(log_magnitude.exp(), phase.sin()).clamp(-hift.audio_limit, hift.audio_limit)
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from tilewright.activations.anti_aliased.problem import TAPS
-from tilewright.vocoder.fusion import is_untouched
 from tilewright.vocoder.layers import (
     Added,
     AntiAliased,
@@ -20,6 +19,7 @@ from tilewright.vocoder.layers import (
     ResidualUnit,
     SnakeOf,
 )
+from tilewright.vocoder.modules import is_untouched
 
 Rule = Callable[[Any], list[Layer]]
 HIFT = "HiFTGenerator"
@@ -48,14 +48,14 @@ _sequential_unit = _unit(lambda x: x.block if _is_list(x.block) else ())
 
 
 def _code2wav(model: Any) -> list[Layer]:
-    return [functools.partial(_embed_codes, model), *_in_turn("upsample", "decoder")(model), _CLAMP]
+    parts = model.config, model.code_embedding, model.code_offset, model.pre_transformer
+    return [functools.partial(_embed_codes, *parts), *_in_turn("upsample", "decoder")(model), _CLAMP]
 
 
-def _embed_codes(model: Any, codes: Tensor) -> Any:
-    if codes.shape[1] != (expected := model.config.num_quantizers):
-        raise ValueError(f"codes must be [B, {expected}, T], got {list(codes.shape)}")
-    embeddings = model.code_embedding(codes + model.code_offset).mean(1)
-    return model.pre_transformer(inputs_embeds=embeddings).last_hidden_state.mT
+def _embed_codes(config: Any, embedding: Any, offsets: Tensor, transformer: Any, codes: Tensor) -> Any:
+    if codes.shape[1] != config.num_quantizers:
+        raise ValueError(f"codes must be [B, {config.num_quantizers}, T], got {list(codes.shape)}")
+    return transformer(inputs_embeds=embedding(codes + offsets).mean(1)).last_hidden_state.mT
 
 
 def _units(activations: Callable[[Any], tuple[Any, Any]]) -> Rule:
@@ -83,7 +83,7 @@ def _anti_aliased(module: Any) -> list[Layer]:
         and isinstance(snake, SnakeOf)
         and all(map(is_untouched, parts))
     ):
-        return [AntiAliased(module, snake, up.filter, down.filter)]
+        return [AntiAliased(snake, up.filter, down.filter)]
     return [module]
 
 
@@ -93,13 +93,13 @@ def _bigvgan(model: Any) -> list[Layer]:
     return [model.conv_pre, *stages, *_flatten(model.activation_post), model.conv_post, limit]
 
 
-def hift_layers(model: Any, source: Tensor | None = None) -> list[Layer]:
-    """From the mel spectrogram to the output's spectrum. `source` is the spectrum of the excitation."""
+def _hift(model: Any) -> list[Layer]:
+    """From the mel spectrogram to the output's spectrum. The side input is the spectrum of the excitation."""
     layers: list[Layer] = [model.conv_pre]
     for n, up in enumerate(model.ups):
         layers += [nn.LeakyReLU(model.lrelu_slope), up, *[model.reflection_pad] * (n == len(model.ups) - 1)]
         excitation = [model.source_downs[n], *_flatten(model.source_resblocks[n])]
-        layers += [Added(excitation, source), _branches(model, n)]
+        layers += [Added(excitation), _branches(model, n)]
     return [*layers, nn.LeakyReLU(), model.conv_post]
 
 
@@ -136,7 +136,7 @@ RULES: dict[str, dict[str, Rule]] = {
     "bigvgan.alias_free_activation.torch.act": {"Activation1d": _anti_aliased},
     "bigvgan.activations": {"Snake": _snake, "SnakeBeta": _snake},
     "chatterbox.models.s3gen.hifigan": {
-        HIFT: hift_layers,
+        HIFT: _hift,
         "ResBlock": _units(lambda x: (x.activations1, x.activations2)),
         "Snake": _snake,
     },
