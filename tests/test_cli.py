@@ -67,7 +67,7 @@ def test_info_says_why_a_backend_is_unavailable(capsys):
     printed = capsys.readouterr().out
     assert torch.__version__ in printed
     assert len(re.findall(r"hopper +(chosen|unavailable: needs a Hopper GPU)", printed)) == 5
-    assert printed.count("chosen") == 6
+    assert printed.count("chosen") == 7
 
 
 def test_every_backend_passes_the_check(capsys):

@@ -48,3 +48,11 @@ def test_the_portable_convolutions_compile_and_fit(arch):
     binaries = [*dense_binaries, build(convolution(64, 3, groups=64), arch, "triton")[-1]]
     assert not any(spills(loop) for binary in binaries for loop in binary.loops)
     assert all(binary.shared_bytes <= SHARED_LIMITS[arch] for binary in binaries)
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+@compiles
+def test_a_short_pointwise_or_depthwise_layer_is_one_launch(arch):
+    for case in (convolution(256, 1, dtype=torch.float32), convolution(64, 7, groups=64)):
+        [binary] = build(case | {"input": case["input"].mT.contiguous().mT}, arch, "auto")
+        assert binary.shared_bytes <= SHARED_LIMITS[arch]

@@ -24,7 +24,7 @@ def channels_last(x):
 
 def dtype_for(backend):
     """Triton's interpreter truncates when it converts to bf16."""
-    return torch.float16 if DEVICE == "cpu" and backend == "triton" else torch.bfloat16
+    return torch.float16 if DEVICE == "cpu" and backend in ("triton", "short") else torch.bfloat16
 
 
 def layer(inputs, outputs, taps, length, dtype, *, batch=2, groups=1, transposed=False):

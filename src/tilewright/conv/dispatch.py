@@ -11,15 +11,17 @@ from tilewright.conv import reference
 from tilewright.conv.check import check
 from tilewright.conv.hopper import plan as hopper
 from tilewright.conv.portable import plan as portable
+from tilewright.conv.portable import short
 from tilewright.conv.problem import ConvOptions, ConvProblem
 from tilewright.conv.trial import trial_error
 from tilewright.runtime.cache import SpecCache
-from tilewright.runtime.dispatch import TORCH, Backend, Dispatcher
+from tilewright.runtime.device import describe_device
+from tilewright.runtime.dispatch import TORCH, Backend, Dispatcher, Selection
 from tilewright.runtime.tensors import specs_of
 
 CONVOLUTION = Dispatcher(
     op="convolution",
-    backends=[hopper.BACKEND, portable.BACKEND, TORCH],
+    backends=[short.BACKEND, hopper.BACKEND, portable.BACKEND, TORCH],
     if_empty=lambda problem: TORCH if 0 in (*problem.x.spec.shape, problem.out_channels) else None,
     trial_error=lambda backend, device: trial_error(lambda x, options: run(x, options, backend), device),
 )
@@ -42,6 +44,8 @@ def _find_runner(specs: Sequence[Any], options: ConvOptions, tf32: bool, backend
     selection = CONVOLUTION.dispatch(problem, backend)
     if selection.backend is TORCH:
         return functools.partial(reference.convolve, options=options)
+    if backend == "auto":
+        _compile_for_other_lengths(selection)
     program, shape, scratch_bytes = selection.link(), problem.out_shape, selection.plan.packing.size
 
     def launch(tensors: Sequence[Any]) -> list[Tensor]:
@@ -51,6 +55,16 @@ def _find_runner(specs: Sequence[Any], options: ConvOptions, tf32: bool, backend
         return outputs
 
     return launch
+
+
+def _compile_for_other_lengths(selection: Selection) -> None:
+    """So that a server's first long input, or its first short one, does not wait for a compiler."""
+    problem, device = selection.problem, describe_device(selection.problem.device)
+    is_tuned = hopper.decline(problem, device) is None and device.is_among(hopper.BACKEND.proven)
+    for_long = hopper.BACKEND if is_tuned else portable.BACKEND
+    CONVOLUTION.select(
+        problem, device, for_long if selection.backend is short.BACKEND else short.BACKEND
+    ).link()
 
 
 find_runner = SpecCache(_find_runner, telling=(0, 1))

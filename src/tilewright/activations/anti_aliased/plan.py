@@ -9,9 +9,9 @@ from tilewright.activations.anti_aliased.problem import AntiAliasedProblem
 from tilewright.runtime.device import Device
 from tilewright.runtime.dispatch import Backend
 
-VECTOR, LANES = 2, 128
-ROUNDS = (12, 6, 4, 2)
-LANES_WANTED = 512
+VECTOR, LANES = 4, 128
+ROUNDS = (9, 4, 2)
+LANES_WANTED = 100
 """On each multiprocessor. Longer segments repeat less work at their ends, but leave fewer lanes."""
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from tilewright.conv.common.pack import Axis, conv_input, conv_weights
+from tilewright.conv.common.pack import Axis, Unpacked, conv_input, conv_weights
 from tilewright.conv.common.work import ConvWork
 from tilewright.conv.packing import Packing
 from tilewright.conv.problem import ConvProblem
@@ -70,11 +70,25 @@ class ConvCall(NamedTuple):
         return epilogue_arguments(problem.graph, problem.operands, outputs, problem.out_length, width, groups)
 
     def preparation(
-        self, groups: int, pdl: bool, interleaved: bool = False, tf32: bool = False
+        self, groups: int, pdl: bool, interleaved: bool = False, tf32: bool = False, packs: bool = True
     ) -> list[Launch]:
         """The launches that pack the weight and, if need be, copy the input."""
-        launches = [self._pack_weight(pdl, interleaved, tf32)]
+        launches = [self._pack_weight(pdl, interleaved, tf32)] if packs else []
         return [*launches, self._copy_input(groups, pdl)] if self.packing.copy_length else launches
+
+    def unpacked(self) -> Unpacked:
+        """For a weight that has one tap, or one input channel in a group."""
+        weight, magnitude = self.problem.weight, self.problem.magnitude
+        shape, (pitch, *steps) = weight.spec.shape, weight.spec.strides
+        axis = int(shape[1] == 1)
+        rows = weight.spec._replace(
+            shape=torch.Size((shape[0], shape[1 + axis])), strides=(pitch, steps[axis])
+        )
+        return Unpacked(
+            matrix(weight._replace(spec=rows)),
+            magnitude and _scalars(magnitude),
+            tl.constexpr(magnitude is not None),
+        )
 
     def _pack_weight(self, pdl: bool, interleaved: bool, tf32: bool) -> Launch:
         problem, packing = self.problem, self.packing
@@ -83,10 +97,19 @@ class ConvCall(NamedTuple):
         outer, inner = (inputs, outputs) if problem.options.transposed else (outputs, inputs)
         taps = min(1 << (problem.taps - 1).bit_length(), 16)
         block = min(1 << (inner.padded - 1).bit_length(), 4096 // taps, 1024)
-        tensors = _scalars(problem.weight), problem.magnitude and _scalars(problem.magnitude), self.packed
+        weight = matrix(problem.weight)
+        weight = _scalars(problem.weight) if problem.taps % weight.VECTOR.value else weight
+        tensors = weight, problem.magnitude and _scalars(problem.magnitude), self.packed
         kernel = Kernel(conv_weights, num_warps=min(cdiv(taps * block, 512), 4), pdl=pdl)
         args = problem.options.groups * outer.padded, *tensors, outer, inner, problem.taps
-        return kernel(*args, TAPS=taps, BLOCK=block, TF32=tf32, PDL=pdl)
+        return kernel(
+            *args,
+            TAPS=taps,
+            BLOCK=block,
+            VECTOR=in_vectors(inner.padded, problem.dtype)[1].value,
+            TF32=tf32,
+            PDL=pdl,
+        )
 
     def _copy_input(self, groups: int, pdl: bool) -> Launch:
         problem, x, x_copy = self.problem, self.problem.x, self.x

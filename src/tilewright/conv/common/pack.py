@@ -17,6 +17,22 @@ class Axis(NamedTuple):
     """Whether it is put in the order that `interleave` gives."""
 
 
+class Unpacked(NamedTuple):
+    """A weight as it is, with a row for each output channel, and weight norm's magnitude if there is one."""
+
+    rows: Matrix
+    magnitude: Matrix | None
+    NORMED: tl.constexpr
+
+
+@triton.jit
+def normalise(weight: Unpacked, acc: tl.tensor, row: tl.tensor, squares: tl.tensor) -> tl.tensor:
+    """Applies weight norm to the sums instead. `squares` is that of each row's elements."""
+    if weight.NORMED:
+        acc *= tl.load(pointers(weight.magnitude, 0, 0, row)).to(tl.float32) / tl.sqrt(squares)
+    return acc
+
+
 @triton.jit
 def conv_weights(
     weight: Matrix,
@@ -27,16 +43,19 @@ def conv_weights(
     taps: tl.tensor,
     TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
     TF32: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Packs the weight, with one program for each `weight[i]`.
 
-    That slice is also what weight norm scales, so the norm is folded in here.
+    That slice is also what weight norm scales, so the norm is folded in here. `VECTOR` divides a packed row,
+    and the weight's own divides its taps.
     """
     pdl_launch_dependents(PDL)
     group, place = split(tl.program_id(0), outer.padded)
-    place, count, size = source_of(outer, place), taps.to(tl.int32), inner.size.to(tl.int32)
+    place, size = source_of(outer, place), inner.size.to(tl.int32)
+    count, padded = taps.to(tl.int32) // weight.VECTOR * weight.VECTOR, inner.padded // VECTOR * VECTOR
     i, present = group * outer.size + place, place < outer.size
     pdl_wait(PDL)
     if magnitude is not None:
@@ -47,7 +66,7 @@ def conv_weights(
                 block = tl.load(pointers(weight, j, tap, i), present & (j < size) & (tap < count), 0.0)
                 squares += block.to(tl.float32) * block.to(tl.float32)
         scale = tl.load(pointers(magnitude, 0, 0, i), present, 0.0).to(tl.float32) / tl.sqrt(tl.sum(squares))
-    for first in range(0, inner.padded.to(tl.int32), BLOCK):
+    for first in range(0, padded.to(tl.int32), BLOCK):
         for first_tap in range(0, count, TAPS):
             column, tap = first + tl.arange(0, BLOCK)[:, None], first_tap + tl.arange(0, TAPS)[None, :]
             j = source_of(inner, column)
@@ -57,8 +76,8 @@ def conv_weights(
                 block = tl.where(exists, block * scale, 0.0)
             if TF32:
                 block = round_to_tf32(block)
-            target = packed + (tap * tl.num_programs(0) + tl.program_id(0)) * inner.padded + column
-            tl.store(target, block, (column < inner.padded) & (tap < count))
+            target = packed + (tap * tl.num_programs(0) + tl.program_id(0)) * padded + column
+            tl.store(target, block, (column < padded) & (tap < count))
 
 
 @triton.jit

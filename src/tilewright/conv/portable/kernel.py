@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.conv.common.pack import round_to_tf32
+from tilewright.conv.common.pack import Unpacked, normalise, round_to_tf32
 from tilewright.conv.common.work import ConvWork, packed_matrix, split, tile_at
 from tilewright.epilogues.store import EpilogueArguments, finish_tile
 from tilewright.primitives.matrices import Matrix, pointers
@@ -14,7 +14,7 @@ from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
 def conv_portable(
     x: Matrix,
     length: tl.tensor,
-    packed: tl.tensor,
+    weight: "tl.tensor | Unpacked",
     work: ConvWork,
     epilogue: EpilogueArguments,
     BLOCK_M: tl.constexpr,
@@ -23,6 +23,7 @@ def conv_portable(
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
     WIDEN: tl.constexpr,
+    PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Computes a convolution and its epilogue as an implicit GEMM, with a program for each tile."""
@@ -31,7 +32,10 @@ def conv_portable(
     row = tile.row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     n = tile.channel_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     size_k, width = work.k_tiles * BLOCK_K, work.channel_tiles * BLOCK_N
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    channels = work.vectors * epilogue.VECTOR
+    first = tile.group * channels
+    acc, squares = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_K, BLOCK_N], tl.float32)
+    own = first + tl.minimum(n, channels - 1)
     pdl_wait(PDL)
     for iteration in range(
         tile.taps * work.k_tiles.to(tl.int32)
@@ -41,15 +45,20 @@ def conv_portable(
         c = k_tile * BLOCK_K + tl.arange(0, BLOCK_K)
         source = pointers(x, t, tile.group * size_k + c[None, :], tile.batch)
         a = tl.load(source, (t >= 0) & (t < length.to(tl.int32)), 0.0)
-        place = c[:, None] * width + n if TRANSPOSED else n * size_k + c[:, None]
-        b = tl.load(packed + packed_matrix(work, tile, tap) * size_k * width + place)
+        if PACKED:
+            place = c[:, None] * width + n if TRANSPOSED else n * size_k + c[:, None]
+            b = tl.load(weight + packed_matrix(work, tile, tap) * size_k * width + place)
+        else:
+            b = tl.load(pointers(weight.rows, own, c[:, None]))
+            squares += b.to(tl.float32) * b.to(tl.float32)
+            b = round_to_tf32(b) if PRECISION == "tf32" else b
         if WIDEN:
             a, b = a.to(tl.float32), b.to(tl.float32)
         if PRECISION == "tf32":
             a = round_to_tf32(a)
         acc = tl.dot(a, b, acc, input_precision=PRECISION)
-    channels = work.vectors * epilogue.VECTOR
-    first = tile.group * channels
+    if not PACKED:
+        acc = normalise(weight, acc, own, tl.sum(squares, 0, keep_dims=True))
     finish_tile(epilogue, acc, tile.batch, row * work.phases + tile.phase, first + n, first + channels)
 
 
@@ -57,13 +66,14 @@ def conv_portable(
 def conv_depthwise(
     x: Matrix,
     length: tl.tensor,
-    packed: tl.tensor,
+    weight: "tl.tensor | Unpacked",
     work: ConvWork,
     epilogue: EpilogueArguments,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MULTIPLIER: tl.constexpr,
     UNROLL: tl.constexpr,
+    PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Computes a depthwise convolution and its epilogue, with a program for each tile.
@@ -76,6 +86,7 @@ def conv_depthwise(
     n = tile.channel_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     channels = work.vectors * epilogue.VECTOR
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    squares, own = tl.zeros([1, BLOCK_N], tl.float32), tl.minimum(n, channels - 1)
     t = row * work.stride.to(tl.int32) + tile.first_shift
     source = pointers(x, t, n // MULTIPLIER if MULTIPLIER > 0 else 0, tile.batch)
     hop, in_channels = tile.shift * (x.pitch * x.VECTOR), n < channels.to(tl.int32)
@@ -85,8 +96,12 @@ def conv_depthwise(
             tap = first + offset
             inside = ((t + tap * tile.shift).to(tl.uint32) < length.to(tl.uint32)) & (tap < tile.taps)
             a = tl.load(source + tap * hop, inside & in_channels if MULTIPLIER > 0 else inside, 0.0)
-            b = tl.load(
-                packed + packed_matrix(work, tile, tap) * channels + n, in_channels & (tap < tile.taps), 0.0
-            )
-            acc += a.to(tl.float32) * b.to(tl.float32)
+            if PACKED:
+                place = weight + packed_matrix(work, tile, tap) * channels + n
+            else:
+                place = pointers(weight.rows, own, tap)
+            b = tl.load(place, in_channels & (tap < tile.taps), 0.0).to(tl.float32)
+            acc, squares = acc + a.to(tl.float32) * b, squares + b * b
+    if not PACKED:
+        acc = normalise(weight, acc, own, tl.where(in_channels, squares, 1.0))
     finish_tile(epilogue, acc, tile.batch, row * work.phases + tile.phase, n)

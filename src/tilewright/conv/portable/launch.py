@@ -22,6 +22,10 @@ def list_launches(problem: ConvProblem, plan: ConvPortablePlan) -> list[Launch]:
         arithmetic: dict[str, Any] = {"PRECISION": plan.precision, "WIDEN": plan.widen}
         product = partial(kernel, BLOCK_K=plan.block_k, TRANSPOSED=problem.options.transposed, **arithmetic)
     work = call.work(plan.block_m, plan.block_n, plan.block_k, groups)
-    args = work.tiles, matrix(call.x), problem.length, call.packed, work, call.epilogue(groups)
-    preparation = call.preparation(groups, plan.pdl, tf32=plan.precision == "tf32")
-    return [*preparation, product(*args, BLOCK_M=plan.block_m, BLOCK_N=plan.block_n, PDL=plan.pdl)]
+    weight = call.packed if plan.packs else call.unpacked()
+    args = work.tiles, matrix(call.x), problem.length, weight, work, call.epilogue(groups)
+    preparation = call.preparation(groups, plan.pdl, tf32=plan.precision == "tf32", packs=plan.packs)
+    return [
+        *preparation,
+        product(*args, BLOCK_M=plan.block_m, BLOCK_N=plan.block_n, PACKED=plan.packs, PDL=plan.pdl),
+    ]

@@ -26,6 +26,8 @@ class ConvPortablePlan:
     """Steps whose loads are in flight together."""
     pdl: bool
     packing: Packing
+    packs: bool = True
+    """Whether the weight is packed. Otherwise the product reads it where it is, and applies weight norm."""
 
 
 def decline(problem: ConvProblem, device: Device) -> str | None:

@@ -11,7 +11,7 @@ from tilewright.runtime.compat import dicts_of
 from tilewright.vocoder.fusion import prepare
 
 
-class Prepared:
+class PreparedNetwork:
     """It holds the network's parts but not the network, whose end it would otherwise put off."""
 
     def __init__(self, network: nn.Module) -> None:
@@ -29,12 +29,12 @@ class Prepared:
             return False
 
 
-_prepared: weakref.WeakKeyDictionary[nn.Module, Prepared] = weakref.WeakKeyDictionary()
+_prepared: weakref.WeakKeyDictionary[nn.Module, PreparedNetwork] = weakref.WeakKeyDictionary()
 
 
 def prepared(network: nn.Module) -> Callable[..., Tensor]:
     if torch.compiler.is_compiling():  # which guards all that it reads
         return prepare(layers_of(network))
     if (entry := _prepared.get(network)) is None or not entry.is_current():
-        entry = _prepared[network] = Prepared(network)
+        entry = _prepared[network] = PreparedNetwork(network)
     return entry.run
