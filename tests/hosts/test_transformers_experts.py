@@ -120,6 +120,23 @@ def test_quantised_experts_are_right_and_come_back_with_the_same_bits(name, form
     assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
 
 
+@torch.no_grad()
+def test_a_quantised_model_loads_in_another_dtype_and_converts_to_float64(tmp_path):
+    tw.quantize_model(stock_model("mixtral"), "int8").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).to(DEVICE)
+    assert {x.dtype for x in model.parameters()} == {torch.float32}
+    assert relative_error(model(TOKENS).logits, model.double()(TOKENS).logits) < 1e-4
+
+
+@torch.no_grad()
+def test_a_model_that_would_multiply_by_a_weight_itself_calls_the_layer():
+    sizes = {"intermediate_size": 32, "num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1}
+    config = transformers.AutoConfig.for_model("jamba", **SIZES, **sizes, use_mamba_kernels=False)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+    want = model(TOKENS).logits
+    assert relative_error(tw.quantize_model(model, "int8")(TOKENS).logits, want) < 0.1
+
+
 def test_a_state_dict_keeps_its_scales_and_names_a_wrong_tensor():
     wide, narrow = (
         experts_of(tw.quantize_model(stock_model("qwen3_moe", x), "int8"))

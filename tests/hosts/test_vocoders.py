@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import importlib.util
 import logging
 import sys
@@ -244,6 +245,21 @@ def test_a_model_that_has_run_is_freed_at_once(build, make_input, frames, convol
     model(make_input(frames[0]))
     alive = weakref.ref(model)
     del model
+    assert alive() is None
+
+
+@torch.no_grad()
+def test_a_copy_of_a_model_that_has_run_is_its_own_and_a_cycle_is_collected():
+    model, x = tw.accelerate(make_dac()).decoder, signal(make_dac().config.hidden_size)(2)
+    want, other = model(x), copy.deepcopy(model)
+    other.conv2.bias += 1
+    assert torch.equal(model(x), want)
+    assert not torch.equal(other(x), want)
+    vars(model)["owner"] = [model]
+    model(x)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
     assert alive() is None
 
 

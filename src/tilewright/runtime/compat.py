@@ -65,9 +65,9 @@ def has_other_hooks(module: nn.Module) -> bool:
 
 
 def dicts_of(module: nn.Module) -> list[dict[Any, Any]]:
-    """All that decides what the module does without gradients, besides its class and its tensors' values."""
+    """Its attributes, its parameters, and all else but its class that decides a call without gradients."""
     hooks = module._forward_pre_hooks, module._forward_hooks
-    return [vars(module), module._modules, module._parameters, module._buffers, *hooks]
+    return [vars(module), module._parameters, module._modules, module._buffers, *hooks]
 
 
 def is_unhooked(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tilewright.integrations.transformers.experts import PROJECTIONS, biases_of, find_gating, weights_of
@@ -41,6 +42,7 @@ class QuantizedExperts(nn.Module):
 
     def _weight(self, stem: str) -> QuantizedTensor:
         blocks, scales = getattr(self, f"{stem}_blocks"), getattr(self, f"{stem}_scales")
+        scales = scales.float() if scales.dtype == torch.float64 else scales  # as after `double()`
         return QuantizedTensor(self.format, blocks.flatten(-2), scales)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The quantiser through which `from_pretrained` restores quantised layers. Importing it registers it."""
 
+import re
 from typing import Any
 
 import torch
@@ -49,12 +50,21 @@ class TilewrightQuantizer(HfQuantizer):  # type: ignore[misc]
             if x in placeholders
         }
         replace_layers(model, placeholders)
+        plan = model._get_dtype_plan(model.config.dtype)
+        self._dtypes = {
+            name: next(
+                (dtype for part, dtype in plan.items() if re.search(part.replace("*", ".*"), name)), x.dtype
+            )
+            for name, x in model.named_parameters()
+        }
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         is_offloaded = bool({"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()))
         for name, (dtype, shapes) in self._expected.items():
             _check_loaded(name, model.get_submodule(name), shapes, is_offloaded)
             _narrow_scales(model.get_submodule(name), dtype)
+        for name, parameter in model.named_parameters():  # transformers casts none that it has renamed
+            parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
         return model
 
 

@@ -31,6 +31,7 @@ def record_layers(model: Any) -> None:
             if isinstance(layer, QUANTIZED):
                 layers.setdefault(_format_key(layer), []).append(name)
         model.config.quantization_config = _config_for(layers)
+        model.config._is_quantized = True  # or some models, such as Jamba, multiply by a weight themselves
 
 
 def _config_for(layers: dict[str, list[str]]) -> dict[str, Any]:

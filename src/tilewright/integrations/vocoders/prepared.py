@@ -1,7 +1,7 @@
 """Keeps a network's prepared layers for as long as nobody changes its modules."""
 
-import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,31 +10,41 @@ from tilewright.integrations.vocoders.models import layers_of
 from tilewright.runtime.compat import dicts_of
 from tilewright.vocoder.fusion import prepare
 
+KEY = "_tilewright_prepared"
+
 
 class PreparedNetwork:
-    """It holds the network's parts but not the network, whose end it would otherwise put off."""
+    """It lives in its network, and refers to neither that nor its parameters, so all are freed as before."""
 
     def __init__(self, network: nn.Module) -> None:
         self.run = prepare(layers_of(network))
         _, *self._parts = network.modules()
-        self._types = [*map(type, self._parts)]
-        self._dicts = [x for module in network.modules() for x in dicts_of(module)]
-        self._copies = [*map(dict, self._dicts)]
+        own = [dicts_of(module) for module in network.modules()]
+        self._parameters = [parameters for _, parameters, *_ in own]
+        self._dicts = [x for attributes, _, *rest in own for x in (attributes, *rest)][1:]
+        self._copies, self._summary = [*map(dict, self._dicts)], self._summarise(network)
 
-    def is_current(self) -> bool:
+    def _summarise(self, network: nn.Module) -> list[Any]:
+        """Parameters are read on every call, so it only matters whether they are there."""
+        present = [x is None for parameters in self._parameters for x in parameters.values()]
+        return [vars(network) | {KEY: None}, present, *map(type, self._parts)]
+
+    def is_current(self, network: nn.Module) -> bool:
         """Comparing dicts is quick, since it passes over values that are the same object."""
         try:
-            return self._dicts == self._copies and self._types == [*map(type, self._parts)]
+            return self._dicts == self._copies and self._summary == self._summarise(network)
         except (RuntimeError, ValueError):  # a tensor or an array, which compares to no bool, was replaced
             return False
 
-
-_prepared: weakref.WeakKeyDictionary[nn.Module, PreparedNetwork] = weakref.WeakKeyDictionary()
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved or copied network has an empty tuple in its place."""
+        return tuple, ()
 
 
 def prepared(network: nn.Module) -> Callable[..., Tensor]:
     if torch.compiler.is_compiling():  # which guards all that it reads
         return prepare(layers_of(network))
-    if (entry := _prepared.get(network)) is None or not entry.is_current():
-        entry = _prepared[network] = PreparedNetwork(network)
+    entry: Any = vars(network).get(KEY)
+    if not (entry and entry.is_current(network)):
+        entry = vars(network)[KEY] = PreparedNetwork(network)
     return entry.run
