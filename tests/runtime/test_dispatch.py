@@ -23,7 +23,8 @@ TUNED = [PREFILL, LINEAR, CONVOLUTION]
     ],
 )
 def test_a_tuned_backend_is_trusted_only_with_a_pair_that_has_been_tested(dispatcher, arch, triton, trusted):
-    *tuned, portable, _ = dispatcher.backends
+    *others, portable, _ = dispatcher.backends
+    tuned = [backend for backend in others if backend.launches != portable.launches]
     assert {Device("GPU", arch, triton).is_among(backend.proven) for backend in tuned} == {trusted}
     assert Device("GPU", arch, triton).is_among(portable.proven)
 

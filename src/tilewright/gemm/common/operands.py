@@ -91,13 +91,12 @@ def load_scales(
     operand: OperandArguments, row: tl.tensor, k_tile: tl.tensor, BLOCK_K: tl.constexpr, plane: tl.tensor = 0
 ) -> tl.tensor:
     """Loads the scales of a K tile's groups, or of the one group in which it lies."""
-    if BLOCK_K < operand.GROUP:
+    inside = row < operand.rows
+    if BLOCK_K <= operand.GROUP:
         group = k_tile * BLOCK_K // operand.GROUP + tl.arange(0, 1)[None, :]
     else:
         group = k_tile * (BLOCK_K // operand.GROUP) + tl.arange(0, BLOCK_K // operand.GROUP)[None, :]
-    inside = (row < operand.rows) & (
-        group * codes_in_group(operand.FORMAT, operand.GROUP) < operand.vectors * operand.VECTOR
-    )
+        inside &= group * codes_in_group(operand.FORMAT, operand.GROUP) < operand.vectors * operand.VECTOR
     return tl.load(pointers(operand.scales, row, group, plane), inside, 0)
 
 

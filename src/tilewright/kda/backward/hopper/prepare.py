@@ -97,9 +97,10 @@ def kda_hopper_backward_per_head_prepare(
         decay = sum_gates(stage, tokens.gates, window, target)
 
         wait(stages.loaded, state_at(stages.loaded, zero))
-        q_factor, k_factor = solve_head(stage, tokens, scratch, target, raw_beta, window.rows)
+        q_factor, k_factor = set_up_head(stage, tokens, scratch, target, raw_beta, window.rows)
         gl.store(target + Q_READ, q_factor * decay)
         gl.store(target + K_READ, k_factor * -1.0 * decay)
+        store_inverse(stage, scratch.form.SOLVE_PARTS)
         store_image(scratch, index, stage)
 
 
@@ -133,7 +134,7 @@ def sum_gates(stage: HeadStage, gates: Gates, window: Window, target: gl.tensor)
 
 
 @gluon.jit
-def solve_head(
+def set_up_head(
     stage: HeadStage,
     tokens: Tokens,
     scratch: Scratch,
@@ -141,7 +142,7 @@ def solve_head(
     raw_beta: gl.tensor,
     rows: gl.tensor,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Fills the stage, and returns the factors of q and k."""
+    """Fills the stage, up to the system that is still to be inverted, and returns the factors of q and k."""
     qq, qk, kk = take_products(stage.raw, rows)
     PAIRS: gl.constexpr = qk.type.layout
     q_factor, k_factor = inverse_norms(tokens, (diagonal_of(qq), diagonal_of(kk)))
@@ -158,7 +159,6 @@ def solve_head(
     barrier()
     loss = stage.beta.load(k_factor.type.layout) * -1.0 * k_factor
     store_system(stage, scratch.form, (qk, kk), decays_between(stage, PAIRS), q_factor, loss)
-    store_inverse(stage, scratch.form.SOLVE_PARTS)
     return by_lane
 
 
