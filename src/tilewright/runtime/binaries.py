@@ -1,5 +1,6 @@
 """Compiling launches, side by side and once in a process."""
 
+import ast
 import threading
 import time
 from collections.abc import Sequence
@@ -66,8 +67,8 @@ def source_key(function: JITCallable) -> str:
     which would depend on the order of a program's calls. So callees are hashed first.
     """
     if function.hash is None:
-        for name in function.fn.__code__.co_names:
-            callee = function.fn.__globals__.get(name)
+        for node in ast.walk(function.parse()):
+            callee = function.fn.__globals__.get(node.id) if isinstance(node, ast.Name) else None
             if isinstance(callee, JITCallable) and callee is not function:
                 source_key(callee)
     return function.cache_key
