@@ -1,6 +1,7 @@
 """Compiling launches, side by side and once in a process."""
 
 import ast
+import inspect
 import threading
 import time
 from collections.abc import Sequence
@@ -68,7 +69,16 @@ def source_key(function: JITCallable) -> str:
     """
     if function.hash is None:
         for node in ast.walk(function.parse()):
-            callee = function.fn.__globals__.get(node.id) if isinstance(node, ast.Name) else None
+            callee = _resolve(node, function.fn.__globals__)
             if isinstance(callee, JITCallable) and callee is not function:
                 source_key(callee)
     return function.cache_key
+
+
+def _resolve(node: ast.AST, names: dict[str, Any]) -> Any:
+    """What `name` or `module.name` stands for, or None."""
+    if isinstance(node, ast.Attribute):
+        module = _resolve(node.value, names)
+        is_ours = inspect.ismodule(module) and module.__name__.startswith("tilewright.")
+        return getattr(module, node.attr, None) if is_ours else None
+    return names.get(node.id) if isinstance(node, ast.Name) else None
