@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 import tilewright as tw
 from tests.support import absent_gpu
 from tests.support.absent_gpu import compiles
-from tests.support.binaries import PRODUCTS, main_loop, spills
+from tests.support.binaries import FP4_PRODUCTS, PRODUCTS, main_loop, spills
 from tests.support.products import FORMATS, make_weight, normal
 from tests.support.signals import residual_snake
 from tilewright.gemm.dispatch import LINEAR
@@ -58,14 +58,7 @@ def test_the_portable_product_uses_tensor_cores_and_fits(arch, m, format):
     assert not any(map(spills, product.loops))
 
 
-@pytest.mark.parametrize(
-    ("arch", "instruction"),
-    [
-        ("sm_100", "tcgen05.mma.*kind::mxf4"),
-        ("sm_120", "mma.sync.*kind::mxf4"),
-        ("gfx950", "v_mfma_scale_f32"),
-    ],
-)
+@pytest.mark.parametrize(("arch", "instruction"), FP4_PRODUCTS.items())
 @compiles
 def test_two_mxfp4_operands_use_native_instructions(arch, instruction):
     case = {"x": make_weight(200, 1024, "mxfp4"), "weight": make_weight(256, 1024, "mxfp4")}

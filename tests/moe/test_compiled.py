@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 import tilewright as tw
 from tests.support import absent_gpu
 from tests.support.absent_gpu import compiles
-from tests.support.binaries import PRODUCTS, spills
+from tests.support.binaries import FP4_PRODUCTS, PRODUCTS, spills
 from tests.support.experts import moe_case, routed
 from tilewright.moe.dispatch import MOE
 from tilewright.runtime.device import SHARED_LIMITS
@@ -48,14 +48,7 @@ def test_the_portable_products_use_tensor_cores(arch):
     assert all(any(x.instructions[name] for name in PRODUCTS) for x in (first, second))
 
 
-@pytest.mark.parametrize(
-    ("arch", "instruction"),
-    [
-        ("sm_100", "tcgen05.mma.*kind::mxf4"),
-        ("sm_120", "mma.sync.*kind::mxf4"),
-        ("gfx950", "v_mfma_scale_f32"),
-    ],
-)
+@pytest.mark.parametrize(("arch", "instruction"), FP4_PRODUCTS.items())
 @compiles
 def test_mxfp4_activations_use_native_instructions(arch, instruction):
     case = layer(200, "mxfp4")

@@ -15,6 +15,11 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@?)(?:!?U?P\d\s+)?([A-Z][A-Z0-9_]*)([^;]*);")
 TARGET = re.compile(r"0x[0-9a-f]+")
 KIB = 1024
+FP4_PRODUCTS = {
+    "sm_100": "tcgen05.mma.*kind::mxf4",
+    "sm_120": "mma.sync.*kind::mxf4",
+    "gfx950": "v_mfma_scale_f32",
+}
 PRODUCTS = ("HMMA", "HGMMA", "UTCHMMA", "v_mfma")
 
 

@@ -11,7 +11,7 @@ from tilewright.integrations.transformers.experts import find_gating, is_experts
 from tilewright.integrations.transformers.quantized_experts import QuantizedExperts
 from tilewright.integrations.transformers.saving import METHOD, QUANTIZED, record_layers
 from tilewright.quant.formats import Format, find_format
-from tilewright.runtime.compat import forward_pre_hooks, has_other_hooks
+from tilewright.runtime.compat import is_unhooked
 from tilewright.runtime.log import logger
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -73,7 +73,7 @@ def _choose_layers(model: Any, format: Format) -> tuple[list[nn.Module], dict[st
 
 
 def _why_left(layer: Any, format: Format, owners: collections.Counter[Any]) -> str | None:
-    if has_other_hooks(layer) or forward_pre_hooks(layer) or "forward" in vars(layer):
+    if not is_unhooked(layer):
         return "with hooks"
     if is_experts(layer):
         try:
