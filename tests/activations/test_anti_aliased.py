@@ -57,10 +57,23 @@ def test_every_variant_with_odd_channels_and_strided_parameters(
 
 
 @pytest.mark.gpu
+@pytest.mark.ampere
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 5e-4), (torch.bfloat16, 4e-3)], ids=str)
+@pytest.mark.parametrize("channels", [4, 24, 136])
+def test_the_tensor_cores_are_right_wherever_an_edge_falls(dtype, tolerance, channels):
+    for length in (*range(1, 20), *range(56, 76), *range(760, 780)):
+        given = arguments((2, channels, length), dtype)
+        got = anti_aliased_snake(*given, logscale=True, backend="ampere")
+        torch.testing.assert_close(got.double(), oracle(*given, logscale=True), rtol=tolerance, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ampere", "triton"])
 @pytest.mark.parametrize("shape", [(1, 24, 240_001), (3, 768, 3752), (1, 96, 40_000)], ids=str)
-def test_long_segments_are_right(shape):
+def test_long_segments_are_right(shape, name):
     given = arguments(shape, torch.bfloat16)
-    got = anti_aliased_snake(*given, logscale=True)
+    got = anti_aliased_snake(*given, logscale=True, backend=name)
     torch.testing.assert_close(got.double(), oracle(*given, logscale=True), rtol=4e-3, atol=1e-4)
 
 

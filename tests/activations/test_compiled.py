@@ -1,5 +1,7 @@
 """Snake compiles for each GPU. Needs no GPU."""
 
+import functools
+
 import pytest
 
 pytest.importorskip("triton")
@@ -33,6 +35,12 @@ def test_both_passes_compile_and_fit(arch):
 @compiles
 def test_the_anti_aliased_kernel_stays_in_registers(arch):
     x, *rest = arguments((1, 24, 64), torch.bfloat16)
-    [binary] = absent_gpu.build(ANTI_ALIASED, lambda: anti_aliased_snake(x.mT.contiguous().mT, *rest), arch)
+    call = functools.partial(anti_aliased_snake, x.mT.contiguous().mT, *rest)
+    [binary] = absent_gpu.build(ANTI_ALIASED, call, arch, "triton")
     assert binary.shared_bytes == 0
     assert not any(map(spills, binary.loops))
+    if arch.startswith("sm_"):
+        [binary] = absent_gpu.build(ANTI_ALIASED, call, arch)
+        assert binary.instructions["HMMA"]
+        assert binary.shared_bytes == 0
+        assert not spills(binary.instructions)

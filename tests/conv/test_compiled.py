@@ -28,10 +28,18 @@ def convolution(channels, taps, groups=1, dtype=torch.bfloat16):
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize(("function", "channels", "taps"), [("conv1d", 192, 1), ("conv_transpose1d", 96, 7)])
+@pytest.mark.parametrize(
+    ("function", "channels", "taps", "dtype"),
+    [
+        ("conv1d", 192, 1, torch.bfloat16),
+        ("conv_transpose1d", 96, 7, torch.bfloat16),
+        ("conv_transpose1d", 192, 7, torch.float32),
+    ],
+    ids=str,
+)
 @compiles
-def test_hoppers_convolution_overlaps_its_wgmmas_and_stores_whole_vectors(function, channels, taps):
-    product = build(convolution(channels, taps), "sm_90", "hopper", function)[-1]
+def test_hoppers_convolution_overlaps_its_wgmmas_and_stores_whole_vectors(function, channels, taps, dtype):
+    product = build(convolution(channels, taps, dtype=dtype), "sm_90", "hopper", function)[-1]
     loop = main_loop(product)
     assert product.instructions["UTMALDG"]
     assert loop["WARPGROUP"] < loop["HGMMA"]
@@ -56,3 +64,12 @@ def test_a_short_pointwise_or_depthwise_layer_is_one_launch(arch):
     for case in (convolution(256, 1, dtype=torch.float32), convolution(64, 7, groups=64)):
         [binary] = build(case | {"input": case["input"].mT.contiguous().mT}, arch, "auto")
         assert binary.shared_bytes <= SHARED_LIMITS[arch]
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+@compiles
+def test_a_short_upsampling_layer_is_one_launch(arch):
+    x, weight, _ = layer(256, 32, 8, 16, torch.bfloat16, transposed=True)
+    [binary] = build({"input": x, "weight": weight, "stride": 4}, arch, "auto", "conv_transpose1d")
+    assert any(binary.instructions[name] for name in PRODUCTS)
+    assert binary.shared_bytes <= SHARED_LIMITS[arch]

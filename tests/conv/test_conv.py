@@ -27,6 +27,7 @@ LAYERS = {
     "strided": ((32, 64, 8), {"stride": 4, "padding": 2}),
     "transposed": ((64, 96, 8), {"stride": 4, "padding": 2, "transposed": True}),
     "grouped": ((40, 24, 3), {"groups": 2, "padding": 1}),
+    "grouped_transposed": ((40, 24, 5), {"groups": 2, "stride": 3, "transposed": True}),
     "one_output": ((96, 1, 7), {"padding": 3}),
 }
 DEPTHWISE = {
@@ -129,14 +130,34 @@ def test_an_operand_can_vary_by_batch_and_time_and_another_be_a_cropped_view(bac
     assert_close(got, noisy(exact(x, weight), noise, skip))
 
 
-@pytest.mark.parametrize(("allow_tf32", "tolerance"), [(False, 1e-6), (True, 4e-4)])
 @pytest.mark.parametrize("name", ["dilated", "transposed"])
-def test_float32_follows_pytorchs_setting(name, allow_tf32, tolerance):
+def test_float32_is_exact_unless_pytorch_allows_tf32(name):
     sizes, options = LAYERS[name]
     x, weight, bias = make(sizes, options, 20, torch.float32)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allow_tf32):
-        got = convolve(x, weight, bias, **options, backend="triton")
-    assert_close(got, exact(x, weight, bias, **options), tolerance)
+    for backend in ("short", "triton"):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            got = convolve(x, weight, bias, **options, backend=backend)
+        assert_close(got, exact(x, weight, bias, **options), 1e-6)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("name", ["dilated", "transposed", "grouped_transposed"])
+def test_tf32_operands_are_rounded_rather_than_truncated(kernels, name):
+    sizes, options = LAYERS[name]
+    x, weight, bias = make(sizes, options, 20, torch.float32)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        got = convolve(x, weight, bias, **options, backend=kernels)
+    assert_close(got, exact(x, weight, bias, **options), 4e-4)
+
+
+@pytest.mark.memcheck
+@pytest.mark.short
+@pytest.mark.parametrize(
+    ("stride", "padding", "length"), [(1, 0, 62), (2, 1, 31), (2, 70, 80), (4, 0, 1), (8, 4, 32), (32, 5, 3)]
+)
+def test_frames_overlap_rightly_across_tiles_and_at_both_ends(stride, padding, length):
+    options = {"stride": stride, "padding": padding, "output_padding": stride - 1, "transposed": True}
+    assert_right_with_an_epilogue((32, 64 // stride, 2 * stride), options, length, "short")
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)

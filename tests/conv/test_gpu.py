@@ -15,9 +15,10 @@ pytestmark = [pytest.mark.backends("conv"), pytest.mark.gpu]
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("channels", "taps"), [(96, 7), (192, 7), (192, 1), (256, 7), (768, 7)])
-def test_a_model_sized_layer_is_right_and_repeats_bit_for_bit(kernels, channels, taps, transposed):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_model_sized_layer_is_right_and_repeats_bit_for_bit(kernels, channels, taps, transposed, dtype):
     size = 50_000 if kernels == "short" else 4_000_000
-    x, weight, bias = layer(channels, channels, taps, size // channels, torch.bfloat16, transposed=transposed)
+    x, weight, bias = layer(channels, channels, taps, size // channels, dtype, transposed=transposed)
     options = {"transposed": transposed, "stride": 1 + transposed, "padding": taps // 2}
     want, alpha = exact(x, weight, bias, **options), normal(channels, 1)
     skip = normal(*want.mT.shape).mT

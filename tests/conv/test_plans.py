@@ -26,8 +26,8 @@ def test_scratch_holds_the_packed_weight_and_the_copy_in_whole_k_tiles(
     packing = plan.packing
     assert 0 <= packing.in_channels - inputs < plan.block_k
     assert packing.in_channels % plan.block_k == 0
-    assert packing.weight_bytes >= 2 * taps * packing.in_channels * max(packing.out_channels, outputs)
-    assert packing.size - packing.weight_bytes >= 2 * (taps + length) * packing.in_channels
+    assert packing.scales_offset >= 2 * taps * packing.in_channels * max(packing.out_channels, outputs)
+    assert packing.size - packing.scales_offset >= 2 * (taps + length) * packing.in_channels
 
 
 @given(inputs=CHANNELS, outputs=CHANNELS, taps=TAPS)

@@ -17,6 +17,7 @@ from torch import nn
 import tilewright as tw
 from tests.support.cases import DEVICE
 from tests.vocoder.test_vocoder import assert_close, count_ops, full_precision, make_dac, shake  # noqa: F401
+from tilewright.bench.vocoder import models as published
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|jit.script).*is deprecated")
 
@@ -52,10 +53,14 @@ def code2wav():
     return models.Qwen3OmniMoeCode2Wav(config)
 
 
-def bigvgan(**changes):
+def mock_bigvgans_imports():
     """Its package imports what it needs to plot and to make spectrograms."""
     for name in ("librosa", "librosa.filters", "matplotlib", "matplotlib.pylab"):
         sys.modules.setdefault(name, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None)))
+
+
+def bigvgan(**changes):
+    mock_bigvgans_imports()
     package = pytest.importorskip("bigvgan")
     config = {"num_mels": 4, "upsample_initial_channel": 16, "upsample_rates": [4, 2], "resblock": "1"}
     config |= {"upsample_kernel_sizes": [8, 4], "activation": "snakebeta", "snake_logscale": True}
@@ -158,6 +163,24 @@ def test_it_compiles_whole(build, make_input, frames, convolutions):
     model = tw.accelerate(shake(build()).eval())
     torch.compiler.reset()
     assert_same(torch.compile(model, fullgraph=True, backend="eager"), model, make_input(frames[0]))
+
+
+@pytest.mark.gpu
+@pytest.mark.vocoders
+@pytest.mark.parametrize("name", published.IN_BF16)
+@torch.no_grad()
+def test_at_its_published_size_it_is_as_close_to_float32_as_stock_bf16_is(name):
+    mock_bigvgans_imports()
+    decoder = published.DECODERS[name]
+    pytest.importorskip(decoder.package)
+    torch.manual_seed(0)
+    exact = published.build(decoder, DEVICE)
+    stock = copy.deepcopy(exact).bfloat16()
+    ours = tw.accelerate(copy.deepcopy(stock))
+    for frames in (1, 2, 3, 7, 32, 101):
+        [x] = published.make_inputs(decoder, frames, DEVICE)
+        want, rounded = exact(x), x if decoder.codes else x.bfloat16()
+        assert (ours(rounded) - want).norm() <= (stock(rounded) - want).norm(), frames
 
 
 @pytest.mark.vocoders

@@ -48,16 +48,15 @@ def count_ops(call):
 @pytest.mark.parametrize("backend", ["triton", "short"])
 @pytest.mark.parametrize(
     ("transposed", "groups", "taps"),
-    [(False, 1, 20), (True, 2, 20), (False, 32, 20), (False, 2, 1), (False, 1, 1)],
+    [(False, 1, 20), (True, 2, 20), (False, 32, 20), (False, 2, 1), (False, 1, 1), (True, 1, 16)],
 )
 def test_the_kernels_fold_weight_norm(transposed, groups, taps, backend):
-    conv = (nn.ConvTranspose1d if transposed else nn.Conv1d)(
-        32, 96 if groups == 32 else 12, taps, groups=groups
-    )
+    kind, stride = (nn.ConvTranspose1d, taps // 2) if transposed else (nn.Conv1d, 1)
+    conv = kind(32, 96 if groups == 32 else 12, taps, stride, groups=groups)
     conv, x = shake(parametrizations.weight_norm(conv)), normal(1, 32, 30, dtype=torch.float32)
     norm = conv.parametrizations.weight
     inputs = ConvInputs(x, norm.original1, norm.original0, conv.bias)
-    assert_close(convolve(inputs, transposed, 1, 0, 0, 1, groups, None, backend), conv(x))
+    assert_close(convolve(inputs, transposed, stride, 0, 0, 1, groups, None, backend), conv(x))
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*is deprecated")

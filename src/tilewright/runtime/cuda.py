@@ -32,6 +32,8 @@ NULL = bytes(8)
 
 RAW_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 """The unsigned `CUtensorMapDataType` of each element size. A plain copy needs to know no more."""
+TFLOAT32 = 11
+"""The `CUtensorMapDataType` with which TMA rounds float32 on the way."""
 INTERLEAVE_NONE, L2_PROMOTION_128B, FILL_ZERO = 0, 2, 0
 MAY_START_EARLY = (c_uint64 * 9)(6, 1)
 """The `CUlaunchAttribute` for programmatic stream serialisation: its id, and its value."""
@@ -79,7 +81,8 @@ class Descriptor:
         box = (c_uint32 * rank)(*self._encoding["block_size"][::-1]), (c_uint32 * rank)(*[1] * rank)
         modes = INTERLEAVE_NONE, self._encoding["swizzle"], L2_PROMOTION_128B, FILL_ZERO
         encode = _driver().cuTensorMapEncodeTiled
-        _check(encode(self.words, RAW_TYPES[size], rank, c_void_p(address), *extents, *box, *modes))
+        kind = TFLOAT32 if self._tensor_map.round_f32_to_tf32 else RAW_TYPES[size]
+        _check(encode(self.words, kind, rank, c_void_p(address), *extents, *box, *modes))
         last_byte = sum((extent - 1) * pitch for extent, pitch in zip(shape, pitches, strict=True))
         if last_byte + 1 < 128 << 10 and _driver_version() <= 13010:
             self.words[1] &= ~(1 << 21)  # these drivers set it wrongly; CUTLASS and Triton clear it too

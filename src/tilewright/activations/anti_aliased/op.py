@@ -5,21 +5,25 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.activations.anti_aliased import plan, reference
+from tilewright.activations.anti_aliased import reference
+from tilewright.activations.anti_aliased.ampere import plan as ampere
+from tilewright.activations.anti_aliased.portable import plan as portable
 from tilewright.activations.anti_aliased.problem import (
     AntiAliasedInputs,
     AntiAliasedOptions,
     AntiAliasedProblem,
     check,
 )
+from tilewright.activations.anti_aliased.trial import trial_error
 from tilewright.epilogues.op import define_op
 from tilewright.runtime.cache import SpecCache
-from tilewright.runtime.dispatch import TORCH, Dispatcher
+from tilewright.runtime.dispatch import TORCH, Backend, Dispatcher
 
 ANTI_ALIASED = Dispatcher(
     op="anti_aliased_snake",
-    backends=[plan.BACKEND, TORCH],
+    backends=[ampere.BACKEND, portable.BACKEND, TORCH],
     if_empty=lambda problem: TORCH if 0 in problem.inputs.x.shape else None,
+    trial_error=lambda backend, device: trial_error(lambda x, options: _run(x, options, backend), device),
 )
 
 
@@ -37,7 +41,7 @@ def anti_aliased_snake(
     return _call((x, up, down, alpha, beta), AntiAliasedOptions(logscale), backend)[0]
 
 
-def _run(tensors: Sequence[Any], options: AntiAliasedOptions, backend: str) -> list[Tensor]:
+def _run(tensors: Sequence[Any], options: AntiAliasedOptions, backend: str | Backend) -> list[Tensor]:
     program = _find_program(tensors, options.logscale, backend)
     if program is None:
         return reference.anti_aliased(tensors, options)
@@ -49,7 +53,7 @@ def _run(tensors: Sequence[Any], options: AntiAliasedOptions, backend: str) -> l
     return [y]
 
 
-def _link(specs: Sequence[Any], logscale: bool, backend: str) -> Any:
+def _link(specs: Sequence[Any], logscale: bool, backend: str | Backend) -> Any:
     inputs: AntiAliasedInputs[Any] = AntiAliasedInputs._make(specs)
     check(inputs)
     selection = ANTI_ALIASED.dispatch(AntiAliasedProblem(inputs, logscale), backend)

@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from tilewright.runtime.tensors import TensorSpec, check_devices, check_dtype
+from tilewright.runtime.tensors import Buffer, TensorSpec, check_devices, check_dtype
 
 T = TypeVar("T")
 TAPS = 12
@@ -34,6 +34,11 @@ class AntiAliasedProblem:
     @property
     def device(self) -> torch.device:
         return self.inputs.x.device
+
+    def buffers(self) -> tuple[Any, ...]:
+        """A kernel's first arguments. A program takes the inputs, each dense, and then the output."""
+        x, up, down, *parameters = (Buffer(n, y.dtype, y.aligned) for n, y in enumerate(self.inputs) if y)
+        return x, up, down, tuple(parameters), Buffer(len(self.inputs), x.dtype)
 
 
 def check(inputs: AntiAliasedInputs[Any]) -> None:

@@ -15,7 +15,7 @@ from tilewright.bench.checks import require_close
 from tilewright.bench.report import OURS, Measurement, Row
 from tilewright.bench.vocoder.activations import SIZES, activation_rivals
 from tilewright.bench.vocoder.layers import LAYERS, OURS_FIRST, layer_rivals
-from tilewright.bench.vocoder.models import DECODERS, SNAC, WINDOW_FRAMES, decoder_rivals
+from tilewright.bench.vocoder.models import DECODERS, IN_BF16, IN_FLOAT32, SNAC, WINDOW_FRAMES, decoder_rivals
 
 TOLERANCE, PEER_TOLERANCE, MODEL_TOLERANCE = 3e-3, 1e-2, 0.1
 
@@ -30,11 +30,15 @@ def measure(device: torch.device) -> Iterator[Row]:
             yield _row(
                 table, f"{channels} x {samples}", *activation_rivals(channels, samples, anti_aliased, device)
             )
-    installed = {name: x for name, x in DECODERS.items() if importlib.util.find_spec(x.package)}
-    for name, decoder in installed.items():
-        rivals = decoder_rivals(decoder, decoder.frames, torch.bfloat16, device)
-        yield _row("Decoders, 10 s in bf16", name, *rivals, MODEL_TOLERANCE)
-    for dtype in (torch.bfloat16, torch.float32) if SNAC in installed else ():
+    installed = {name: importlib.util.find_spec(x.package) for name, x in DECODERS.items()}
+    for table, names, dtype, time in (
+        ("Decoders, 10 s in bf16", IN_BF16, torch.bfloat16, _in_graphs),
+        ("Decoders, 10 s in float32, eager", IN_FLOAT32, torch.float32, _one_at_a_time),
+    ):
+        for name in filter(installed.get, names):
+            rivals = decoder_rivals(DECODERS[name], DECODERS[name].frames, dtype, device)
+            yield _row(table, name, *rivals, MODEL_TOLERANCE, time)
+    for dtype in (torch.bfloat16, torch.float32) if installed[SNAC] else ():
         rivals = decoder_rivals(DECODERS[SNAC], WINDOW_FRAMES, dtype, device)
         yield _row("One window of SNAC", f"{dtype}, in a graph", *rivals, MODEL_TOLERANCE)
         yield _row("One window of SNAC", f"{dtype}, eager", *rivals, MODEL_TOLERANCE, timing.eager_us)
@@ -42,6 +46,10 @@ def measure(device: torch.device) -> Iterator[Row]:
 
 def _in_graphs(calls: list[Any]) -> list[float]:
     return timing.graph_us([[call] for call in calls], 11)
+
+
+def _one_at_a_time(calls: list[Any]) -> list[float]:
+    return timing.eager_us(calls, calls=1)
 
 
 def _row(

@@ -20,6 +20,8 @@ class Decoder(NamedTuple):
     """For ten seconds."""
     codes: int = 0
     """The size of its codebooks, if its input is codes."""
+    source_hop: int = 0
+    """The samples in a frame, if its entry is `decode`, which also takes a source signal."""
 
 
 def _dac() -> Any:
@@ -64,38 +66,61 @@ def _bigvgan() -> Any:
     return BigVGAN(AttrDict(stages | blocks | form))
 
 
-SNAC = "SNAC 24 kHz"
+def _hift() -> Any:
+    from chatterbox.models.s3gen.hifigan import HiFTGenerator
+
+    source = {"source_resblock_kernel_sizes": [7, 7, 11], "source_resblock_dilation_sizes": [[1, 3, 5]] * 3}
+    return HiFTGenerator(upsample_rates=[8, 5, 3], upsample_kernel_sizes=[16, 11, 7], **source)
+
+
+DAC, SNAC, HIFT = "DAC 44 kHz", "SNAC 24 kHz", "HiFT 24 kHz"
 DECODERS = {
-    "DAC 44 kHz": Decoder("transformers", _dac, 1024, 862),
+    DAC: Decoder("transformers", _dac, 1024, 862),
     SNAC: Decoder("snac", _snac, 768, 468),
     "Oobleck 44 kHz": Decoder("diffusers", _oobleck, 64, 215),
     "Qwen3-Omni code2wav": Decoder("transformers", _code2wav, 16, 125, codes=2048),
     "BigVGAN 24 kHz": Decoder("bigvgan", _bigvgan, 100, 938),
+    HIFT: Decoder("chatterbox", _hift, 80, 500, source_hop=480),
 }
+IN_BF16, IN_FLOAT32 = [name for name in DECODERS if name != HIFT], [DAC, SNAC, HIFT]
+"""HiFT's Fourier transforms have no bf16, and they synchronise, so it fits in no graph either."""
 WINDOW_FRAMES = 16
 """SNAC's frames in the 8,192 samples that Orpheus decodes at each step."""
+
+
+def build(decoder: Decoder, device: torch.device) -> nn.Module:
+    """Noise is muted, since each rival draws its own."""
+    stock = decoder.build().to(device).eval().requires_grad_(False)
+    for module in stock.modules():
+        if type(module).__name__ == "NoiseBlock":
+            module.get_parameter("linear.parametrizations.weight.original0").zero_()
+    return stock
+
+
+def make_inputs(decoder: Decoder, frames: int, device: torch.device) -> list[Tensor]:
+    shape = 1, decoder.channels, frames
+    if decoder.codes:
+        return [torch.randint(decoder.codes, shape, device=device)]
+    shapes = [shape, (1, 1, frames * decoder.source_hop)] if decoder.source_hop else [shape]
+    return [torch.randn(x, device=device) for x in shapes]
 
 
 def decoder_rivals(
     decoder: Decoder, frames: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[dict[str, Callable[[], Tensor]], Tensor]:
-    """Returns each rival's call, and the float32 result. Noise is muted, since each rival draws its own."""
-    stock, shape = decoder.build().to(device).eval(), (1, decoder.channels, frames)
-    for module in stock.modules():
-        if type(module).__name__ == "NoiseBlock":
-            module.get_parameter("linear.parametrizations.weight.original0").zero_()
-    x = (
-        torch.randint(decoder.codes, shape, device=device)
-        if decoder.codes
-        else torch.randn(shape, device=device)
-    )
+    """Returns each rival's call, and the float32 result."""
+
+    def entry(model: Any) -> Any:
+        return model.decode if decoder.source_hop else model
+
+    stock, inputs = build(decoder, device), make_inputs(decoder, frames, device)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        want = stock(x)
-    stock, x = stock.to(dtype), x if decoder.codes else x.to(dtype)
+        want = entry(stock)(*inputs)
+    stock, inputs = stock.to(dtype), [x if decoder.codes else x.to(dtype) for x in inputs]
     torch.compiler.reset()
-    rivals: dict[str, Any] = {
-        OURS: accelerate(copy.deepcopy(stock)),
-        "eager": stock,
-        "compiled": torch.compile(stock, dynamic=False),
+    rivals = {
+        OURS: entry(accelerate(copy.deepcopy(stock))),
+        "eager": entry(stock),
+        "compiled": torch.compile(entry(stock), dynamic=False),
     }
-    return {name: functools.partial(rival, x) for name, rival in rivals.items()}, want
+    return {name: functools.partial(rival, *inputs) for name, rival in rivals.items()}, want

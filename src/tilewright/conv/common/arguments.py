@@ -1,21 +1,21 @@
 """Packs a call's buffers into the arguments that the shared device functions take."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
-from tilewright.conv.common.pack import Axis, Unpacked, conv_input, conv_weights
+from tilewright.conv.common.pack import Axis, Source, Unpacked, conv_input, conv_scales, conv_weights
 from tilewright.conv.common.work import ConvWork
 from tilewright.conv.packing import Packing
 from tilewright.conv.problem import ConvProblem
 from tilewright.epilogues.store import EpilogueArguments, epilogue_arguments
 from tilewright.primitives.matrices import Matrix, in_vectors, matrix
-from tilewright.runtime.kernel import Kernel, Launch
-from tilewright.runtime.tensors import Buffer, View, cdiv, contiguous_spec
+from tilewright.runtime.kernel import Kernel, Launch, constants
+from tilewright.runtime.tensors import VECTOR_BYTES, Buffer, View, cdiv, contiguous_spec
 
-NO = tl.constexpr(False)
+NO = tl.constexpr(0)
 
 
 class ConvCall(NamedTuple):
@@ -29,6 +29,10 @@ class ConvCall(NamedTuple):
         return Buffer(self.problem.inputs, self.problem.dtype)
 
     @property
+    def scales(self) -> Buffer:
+        return Buffer(self.problem.inputs, torch.float32, offset=self.packing.scales_offset)
+
+    @property
     def x(self) -> View:
         """The input as the product reads it."""
         problem, packing = self.problem, self.packing
@@ -36,7 +40,7 @@ class ConvCall(NamedTuple):
             return problem.x
         shape = problem.batch, packing.copy_length, problem.options.groups * packing.in_channels
         spec = contiguous_spec(shape, problem.dtype, problem.device)
-        return View(problem.inputs, spec, offset=packing.weight_bytes)
+        return View(problem.inputs, spec, offset=packing.copy_offset)
 
     def work(self, block_m: int, block_n: int, block_k: int, groups: int) -> ConvWork:
         """Describes the work for tiles of this size.
@@ -72,9 +76,14 @@ class ConvCall(NamedTuple):
     def preparation(
         self, groups: int, pdl: bool, interleaved: bool = False, tf32: bool = False, packs: bool = True
     ) -> list[Launch]:
-        """The launches that pack the weight and, if need be, copy the input."""
-        launches = [self._pack_weight(pdl, interleaved, tf32)] if packs else []
-        return [*launches, self._copy_input(groups, pdl)] if self.packing.copy_length else launches
+        """The launches that find weight norm's scales, pack the weight and copy the input, if need be."""
+        problem, packing, launches = self.problem, self.packing, []
+        if problem.magnitude and problem.options.transposed and not (packs and packing.inputs_first):
+            source, kernel = self._read_weight(conv_scales, problem.out_channels, pdl)
+            launches.append(kernel(problem.weight.spec.shape[0], source, self.scales, PDL=pdl))
+        if packs:
+            launches.append(self._pack_weight(pdl, interleaved, tf32))
+        return [*launches, self._copy_input(groups, pdl)] if packing.copy_length else launches
 
     def unpacked(self) -> Unpacked:
         """For a weight that has one tap, or one input channel in a group."""
@@ -90,24 +99,35 @@ class ConvCall(NamedTuple):
             tl.constexpr(magnitude is not None),
         )
 
+    def _read_weight(self, function: Any, channels: int, pdl: bool) -> tuple[Source, Kernel]:
+        """Sizes a kernel whose programs each read all taps of so many channels."""
+        problem, weight = self.problem, matrix(self.problem.weight)
+        taps = min(1 << (problem.taps - 1).bit_length(), 16)
+        block = min(1 << (channels - 1).bit_length(), 4096 // taps, 1024)
+        weight = _scalars(problem.weight) if problem.taps % weight.VECTOR.value else weight
+        source = Source(
+            weight=weight,
+            magnitude=problem.magnitude and _scalars(problem.magnitude),
+            channels=problem.weight.spec.shape[1],
+            taps=problem.taps // weight.VECTOR.value,
+            **constants(BLOCK=block, TAPS=taps),
+        )
+        return source, Kernel(function, num_warps=min(cdiv(taps * block, 512), 4), pdl=pdl)
+
     def _pack_weight(self, pdl: bool, interleaved: bool, tf32: bool) -> Launch:
         problem, packing = self.problem, self.packing
+        order = tl.constexpr(VECTOR_BYTES // problem.dtype.itemsize) if interleaved else NO
         inputs = Axis(problem.in_channels, packing.in_channels, NO)
-        outputs = Axis(problem.out_channels, packing.out_channels, tl.constexpr(interleaved))
-        outer, inner = (inputs, outputs) if problem.options.transposed else (outputs, inputs)
-        taps = min(1 << (problem.taps - 1).bit_length(), 16)
-        block = min(1 << (inner.padded - 1).bit_length(), 4096 // taps, 1024)
-        weight = matrix(problem.weight)
-        weight = _scalars(problem.weight) if problem.taps % weight.VECTOR.value else weight
-        tensors = weight, problem.magnitude and _scalars(problem.magnitude), self.packed
-        kernel = Kernel(conv_weights, num_warps=min(cdiv(taps * block, 512), 4), pdl=pdl)
-        args = problem.options.groups * outer.padded, *tensors, outer, inner, problem.taps
+        outputs = Axis(problem.out_channels, packing.out_channels, order)
+        outer, inner = (inputs, outputs) if packing.inputs_first else (outputs, inputs)
+        source, kernel = self._read_weight(conv_weights, inner.padded, pdl)
         return kernel(
-            *args,
-            TAPS=taps,
-            BLOCK=block,
+            problem.options.groups * outer.padded,
+            *(source, self.scales, self.packed, outer, inner),
             VECTOR=in_vectors(inner.padded, problem.dtype)[1].value,
+            SWAPS=problem.options.transposed and not packing.inputs_first,
             TF32=tf32,
+            NORMED=problem.magnitude is not None,
             PDL=pdl,
         )
 

@@ -14,7 +14,7 @@ class Axis(NamedTuple):
     size: tl.int64
     padded: tl.int64
     INTERLEAVED: tl.constexpr
-    """Whether it is put in the order that `interleave` gives."""
+    """The vector for which `interleave` orders it, or 0."""
 
 
 class Unpacked(NamedTuple):
@@ -33,69 +33,105 @@ def normalise(weight: Unpacked, acc: tl.tensor, row: tl.tensor, squares: tl.tens
     return acc
 
 
+class Source(NamedTuple):
+    """A weight in PyTorch's layout, which is read in blocks of `BLOCK` channels and `TAPS` taps."""
+
+    weight: Matrix
+    magnitude: Matrix | None
+    channels: tl.int64
+    """The size of the second axis."""
+    taps: tl.int64
+    """The taps, in the weight's vectors."""
+    BLOCK: tl.constexpr
+    TAPS: tl.constexpr
+
+
+@triton.jit
+def scale_of(source: Source, i: tl.tensor, present: tl.tensor) -> tl.tensor:
+    """The factor by which weight norm scales `weight[i]`."""
+    size, taps = source.channels.to(tl.int32), source.taps.to(tl.int32) * source.weight.VECTOR
+    squares = tl.zeros([source.BLOCK, source.TAPS], tl.float32)
+    for first in range(0, size, source.BLOCK):
+        for first_tap in range(0, taps, source.TAPS):
+            j, tap = (
+                first + tl.arange(0, source.BLOCK)[:, None],
+                first_tap + tl.arange(0, source.TAPS)[None, :],
+            )
+            block = tl.load(pointers(source.weight, j, tap, i), present & (j < size) & (tap < taps), 0.0)
+            squares += block.to(tl.float32) * block.to(tl.float32)
+    return tl.load(pointers(source.magnitude, 0, 0, i), present, 0.0).to(tl.float32) / tl.sqrt(
+        tl.sum(squares)
+    )
+
+
+@triton.jit
+def conv_scales(source: Source, scales: tl.tensor, PDL: tl.constexpr) -> None:
+    """Finds weight norm's factors, with a program for each, for a kernel that reads across the first axis."""
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
+    tl.store(scales + tl.program_id(0), scale_of(source, tl.program_id(0), True))
+
+
 @triton.jit
 def conv_weights(
-    weight: Matrix,
-    magnitude: Matrix,
+    source: Source,
+    scales: tl.tensor,
     packed: tl.tensor,
     outer: Axis,
     inner: Axis,
-    taps: tl.tensor,
-    TAPS: tl.constexpr,
-    BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
+    SWAPS: tl.constexpr,
     TF32: tl.constexpr,
+    NORMED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Packs the weight, with one program for each `weight[i]`.
+    """Packs the weight and folds in weight norm, with one program for each packed row of all taps.
 
-    That slice is also what weight norm scales, so the norm is folded in here. `VECTOR` divides a packed row,
-    and the weight's own divides its taps.
+    That is `weight[i]`, whose norm the program finds itself, unless it `SWAPS` the axes and reads `scales`.
+    `VECTOR` divides a packed row.
     """
     pdl_launch_dependents(PDL)
     group, place = split(tl.program_id(0), outer.padded)
     place, size = source_of(outer, place), inner.size.to(tl.int32)
-    count, padded = taps.to(tl.int32) // weight.VECTOR * weight.VECTOR, inner.padded // VECTOR * VECTOR
-    i, present = group * outer.size + place, place < outer.size
+    taps, padded = source.taps.to(tl.int32) * source.weight.VECTOR, inner.padded // VECTOR * VECTOR
+    present = place < outer.size
     pdl_wait(PDL)
-    if magnitude is not None:
-        squares = tl.zeros([BLOCK, TAPS], tl.float32)
-        for first in range(0, size, BLOCK):
-            for first_tap in range(0, count, TAPS):
-                j, tap = first + tl.arange(0, BLOCK)[:, None], first_tap + tl.arange(0, TAPS)[None, :]
-                block = tl.load(pointers(weight, j, tap, i), present & (j < size) & (tap < count), 0.0)
-                squares += block.to(tl.float32) * block.to(tl.float32)
-        scale = tl.load(pointers(magnitude, 0, 0, i), present, 0.0).to(tl.float32) / tl.sqrt(tl.sum(squares))
-    for first in range(0, padded.to(tl.int32), BLOCK):
-        for first_tap in range(0, count, TAPS):
-            column, tap = first + tl.arange(0, BLOCK)[:, None], first_tap + tl.arange(0, TAPS)[None, :]
-            j = source_of(inner, column)
-            exists = present & (j < size) & (tap < count)
-            block = tl.load(pointers(weight, j, tap, i), exists, 0.0)
-            if magnitude is not None:
-                block = tl.where(exists, block * scale, 0.0)
+    if NORMED and not SWAPS:
+        scale = scale_of(source, group * outer.size + place, present)
+    for first in range(0, padded.to(tl.int32), source.BLOCK):
+        for first_tap in range(0, taps, source.TAPS):
+            column = first + tl.arange(0, source.BLOCK)[:, None]
+            own, tap = source_of(inner, column), first_tap + tl.arange(0, source.TAPS)[None, :]
+            if SWAPS:
+                i, j = group * size + own, place
+            else:
+                i, j = group * outer.size + place, own
+            exists = present & (own < size) & (tap < taps)
+            block = tl.load(pointers(source.weight, j, tap, i), exists, 0.0)
+            if NORMED:
+                block = tl.where(exists, block * (tl.load(scales + i, own < size) if SWAPS else scale), 0.0)
             if TF32:
                 block = round_to_tf32(block)
             target = packed + (tap * tl.num_programs(0) + tl.program_id(0)) * padded + column
-            tl.store(target, block, (column < padded) & (tap < count))
+            tl.store(target, block, (column < padded) & (tap < taps))
 
 
 @triton.jit
 def source_of(axis: Axis, place: tl.tensor) -> tl.tensor:
-    return interleave(place) if axis.INTERLEAVED else place
+    return interleave(place, axis.INTERLEAVED) if axis.INTERLEAVED > 0 else place
 
 
 @triton.jit
-def interleave(column: tl.tensor) -> tl.tensor:
-    """The channel for a column of wgmma's sums, so that a thread's four pairs in every 32 are adjacent."""
-    return column & ~30 | (column & 6) << 2 | (column & 24) >> 2
+def interleave(column: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """The channel for a column of wgmma's sums, so that a thread's pairs, which are 8 apart, form vectors."""
+    return column & ~(4 * VECTOR - 2) | (column & 6) * (VECTOR // 2) | (column & 4 * VECTOR - 8) >> 2
 
 
 @triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """Tensor cores would truncate, which shrinks every product a little."""
-    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & ~0x1FFF).to(tl.float32, bitcast=True)
-    return tl.where(x == x, rounded, float("nan"))
+    """Tensor cores truncate, which would shrink every product. So this adds half of TF32's last place."""
+    power_of_two = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
+    return x + power_of_two * 2**-11
 
 
 @triton.jit

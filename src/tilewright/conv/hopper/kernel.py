@@ -46,7 +46,7 @@ def conv_hopper(
     epilogue: EpilogueArguments,
     STAGES: gl.constexpr,
     BLOCK_N: gl.constexpr,
-    TRANSPOSED: gl.constexpr,
+    INPUTS_FIRST: gl.constexpr,
     STRIP: gl.constexpr,
 ) -> None:
     """Computes a convolution and its epilogue, on a persistent grid with a CTA for each place on the chip.
@@ -62,8 +62,8 @@ def conv_hopper(
     )
     gl.warp_specialize(
         [
-            (consumer, (pipeline, work, epilogue, BLOCK_N, TRANSPOSED, STRIP)),
-            (producer, (pipeline, x_map, maps, work, BLOCK_N, TRANSPOSED)),
+            (consumer, (pipeline, work, epilogue, BLOCK_N, INPUTS_FIRST, STRIP)),
+            (producer, (pipeline, x_map, maps, work, BLOCK_N, INPUTS_FIRST)),
         ],
         worker_num_warps=[1],
         worker_num_regs=[40],
@@ -77,7 +77,7 @@ def producer(
     maps: gl.tuple,
     work: ConvWork,
     BLOCK_N: gl.constexpr,
-    TRANSPOSED: gl.constexpr,
+    INPUTS_FIRST: gl.constexpr,
 ) -> None:
     BLOCK_M: gl.constexpr = pipeline.x.shape[2]
     BLOCK_K: gl.constexpr = pipeline.x.shape[3]
@@ -98,13 +98,15 @@ def producer(
             for c in range(0, size_k, BLOCK_K):
                 full = pipeline.full.index(state.stage)
                 wait(pipeline.empty, state)
-                mbarrier.expect(full, 2 * BLOCK_K * (BLOCK_M + BLOCK_N))
+                mbarrier.expect(
+                    full, pipeline.x.dtype.primitive_bitwidth // 8 * BLOCK_K * (BLOCK_M + BLOCK_N)
+                )
                 tma_load(x_map, [tile.batch, row, column + c], full, pipeline.x.index(state.stage))
                 n = tile.channel_tile * BLOCK_N
                 for part in gl.static_range(len(maps)):
                     target = pipeline.weights[part].index(state.stage)
-                    tma_load(maps[part], [top + c, n] if TRANSPOSED else [top + n, c], full, target)
-                    n += target.shape[1 if TRANSPOSED else 0]
+                    tma_load(maps[part], [top + c, n] if INPUTS_FIRST else [top + n, c], full, target)
+                    n += target.shape[1 if INPUTS_FIRST else 0]
                 state = advance(state, pipeline.empty)
 
 
@@ -114,14 +116,14 @@ def consumer(
     work: ConvWork,
     epilogue: EpilogueArguments,
     BLOCK_N: gl.constexpr,
-    TRANSPOSED: gl.constexpr,
+    INPUTS_FIRST: gl.constexpr,
     STRIP: gl.constexpr,
 ) -> None:
     state = first_state(PRODUCER=False)
     pdl_wait(True)
     for index in range(gl.program_id(0), work.tiles.to(gl.int32), gl.num_programs(0)):
         tile = tile_at(work, index)
-        sums, state = accumulate(pipeline, tile.taps * work.k_tiles.to(gl.int32), state, TRANSPOSED)
+        sums, state = accumulate(pipeline, tile.taps * work.k_tiles.to(gl.int32), state, INPUTS_FIRST)
         n = tile.channel_tile * BLOCK_N
         for part in gl.static_range(len(sums)):
             finish_strips(epilogue, work, tile, sums[part], n, STRIP)
@@ -130,7 +132,7 @@ def consumer(
 
 @gluon.jit
 def accumulate(
-    pipeline: ConvPipeline, iterations: gl.tensor, state: PipelineState, TRANSPOSED: gl.constexpr
+    pipeline: ConvPipeline, iterations: gl.tensor, state: PipelineState, INPUTS_FIRST: gl.constexpr
 ) -> tuple[gl.tuple, PipelineState]:
     """Runs the main loop for one tile.
 
@@ -142,14 +144,16 @@ def accumulate(
     PARTS: gl.constexpr = len(pipeline.weights)
     sums = ()
     for part in gl.static_range(PARTS):
-        sums = sums + (zeros(BLOCK_M, pipeline.weights[part].shape[2 if TRANSPOSED else 1]),)
+        sums = sums + (
+            zeros(BLOCK_M, pipeline.weights[part].shape[2 if INPUTS_FIRST else 1], pipeline.x.dtype),
+        )
     for iteration in range(iterations):
         wait(pipeline.full, state)
         x = pipeline.x.index(state.stage).reshape([BLOCK_M, BLOCK_K])
         issued = ()
         for part in gl.static_range(PARTS):
             weights = pipeline.weights[part].index(state.stage)
-            right = weights if TRANSPOSED else weights.permute([1, 0])
+            right = weights if INPUTS_FIRST else weights.permute([1, 0])
             issued = issued + (warpgroup_mma(x, right, sums[part], is_async=True),)
         sums = await_sums(issued, PARTS)
         release_previous(pipeline.empty, state, iteration > 0)
@@ -160,10 +164,10 @@ def accumulate(
 
 
 @gluon.jit
-def zeros(BLOCK_M: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
-    return gl.zeros(
-        [BLOCK_M, WIDTH], gl.float32, gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, WIDTH, 16])
-    )
+def zeros(BLOCK_M: gl.constexpr, WIDTH: gl.constexpr, OPERAND: gl.constexpr) -> gl.tensor:
+    DEPTH: gl.constexpr = 256 // OPERAND.primitive_bitwidth
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, WIDTH, DEPTH])
+    return gl.zeros([BLOCK_M, WIDTH], gl.float32, layout)
 
 
 @gluon.jit
@@ -189,8 +193,10 @@ def finish_strips(
         finish_strips(epilogue, work, tile, left, n, STRIP)
         finish_strips(epilogue, work, tile, right, n + WIDTH // 2, STRIP)
     else:
-        layout: gl.constexpr = strip_layout(BLOCK_M, WIDTH, gl.num_warps())
-        ordered = acc.reshape(BLOCK_M, WIDTH // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(BLOCK_M, WIDTH)
+        VECTOR: gl.constexpr = 128 // epilogue.outputs[0].dtype.element_ty.primitive_bitwidth
+        layout: gl.constexpr = strip_layout(BLOCK_M, WIDTH, VECTOR, gl.num_warps())
+        pairs = acc.reshape(BLOCK_M, WIDTH // (4 * VECTOR), VECTOR // 2, 4, 2)
+        ordered = pairs.permute(0, 1, 3, 2, 4).reshape(BLOCK_M, WIDTH)
         row = tile.row_tile * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, layout))[:, None]
         channels = work.vectors * epilogue.VECTOR
         first = tile.group * channels
@@ -200,10 +206,10 @@ def finish_strips(
 
 
 @gluon.constexpr_function
-def strip_layout(rows: int, width: int, warps: int) -> gl.DistributedLinearLayout:
+def strip_layout(rows: int, width: int, vector: int, warps: int) -> gl.DistributedLinearLayout:
     """Rows are spread as in wgmma's sums."""
-    registers = [[0, n] for n in (1, 2, 4, *powers_of_two(32, width))]
+    registers = [[0, n] for n in (*powers_of_two(1, vector), *powers_of_two(4 * vector, width))]
     registers += [[n, 0] for n in (8, *powers_of_two(16 * warps, rows))]
-    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+    lanes = [[0, vector], [0, 2 * vector], [1, 0], [2, 0], [4, 0]]
     across_warps = [[n, 0] for n in powers_of_two(16, 16 * warps)]
     return gl.DistributedLinearLayout(registers, lanes, across_warps, [], [rows, width])

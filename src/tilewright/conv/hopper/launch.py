@@ -1,4 +1,6 @@
-"""The `hopper` backend's launches: two or three, each of which starts while the one before it ends."""
+"""The `hopper` backend's launches: two to four, each of which starts while the one before it ends."""
+
+from dataclasses import replace
 
 from tilewright.conv.common.arguments import ConvCall
 from tilewright.conv.hopper.kernel import conv_hopper
@@ -18,19 +20,20 @@ def list_launches(problem: ConvProblem, plan: ConvHopperPlan) -> list[Launch]:
     kernel = Kernel(conv_hopper, num_warps=4 * tile.warpgroups, maxnreg=registers, pdl=True)
     args = _input_map(call, plan), wide_map, narrow_map, work, call.epilogue(groups)
     sizes = {"STAGES": plan.stages, "BLOCK_N": sum(tile.widths), "STRIP": tile.strip}
-    product = kernel(min(work.tiles, plan.ctas), *args, **sizes, TRANSPOSED=problem.options.transposed)
-    return [*call.preparation(groups, pdl=True, interleaved=True), product]
+    product = kernel(min(work.tiles, plan.ctas), *args, **sizes, INPUTS_FIRST=plan.packing.inputs_first)
+    return [*call.preparation(groups, pdl=True, interleaved=True, tf32=problem.tf32), product]
 
 
 def _input_map(call: ConvCall, plan: ConvHopperPlan) -> TensorMap:
     x, stride = call.x, call.problem.in_stride
     (batch, length, channels), (plane, pitch, _) = x.spec.shape, x.spec.strides
     base, box = Buffer(x.position, x.spec.dtype, offset=x.offset), (1, plan.tile.block_m, plan.block_k)
-    return tensor_map(base, (batch, length // stride, channels * stride), (plane, pitch * stride, 1), box)
+    view = tensor_map(base, (batch, length // stride, channels * stride), (plane, pitch * stride, 1), box)
+    return replace(view, round_f32_to_tf32=call.problem.tf32)
 
 
 def _weight_map(call: ConvCall, block_k: int, width: int) -> TensorMap:
     problem, packing = call.problem, call.packing
-    order = 1 if problem.options.transposed else -1
+    order = 1 if packing.inputs_first else -1
     (outer, inner), box = (packing.in_channels, packing.out_channels)[::order], (block_k, width)[::order]
     return tensor_map(call.packed, (problem.taps * problem.options.groups * outer, inner), (inner, 1), box)

@@ -40,8 +40,8 @@ class ConvHopperPlan:
 
 def decline(problem: ConvProblem, device: Device) -> str | None:
     reason = device.why_no_hopper_kernels() or problem.why_no_kernel()
-    if reason is None and problem.dtype not in (torch.bfloat16, torch.float16):
-        return f"needs bfloat16 or float16, got {problem.dtype}"
+    if reason is None and problem.dtype == torch.float32 and not problem.tf32:
+        return "needs bfloat16, float16, or float32 with TF32 allowed"
     if reason is None and problem.in_channels == 1:
         return "needs more than one input channel in a group"
     return reason
@@ -57,15 +57,17 @@ def choose_tile(problem: ConvProblem) -> ConvTile:
     # shortest, and there 128 by 192 fills the chip better.
     if problem.out_channels < 512 and problem.out_channels % 128 == 0:
         widths = (128,)
+    strip = 64 // problem.dtype.itemsize
     if sum(widths) <= 64:
-        return ConvTile(256, widths, strip=32, warpgroups=1, resident=2)
-    return ConvTile(128 if sum(widths) > 128 else 256, widths, strip=32, warpgroups=2, resident=1)
+        return ConvTile(256, widths, strip=strip, warpgroups=1, resident=2)
+    return ConvTile(128 if sum(widths) > 128 else 256, widths, strip=strip, warpgroups=2, resident=1)
 
 
 def plan(problem: ConvProblem, device: Device) -> ConvHopperPlan:
-    tile, block_k = choose_tile(problem), choose_block_k(problem, 64)
+    size = problem.dtype.itemsize
+    tile, block_k = choose_tile(problem), choose_block_k(problem, 128 // size)
     # The driver and the barriers take up to 2 KiB.
-    stage_bytes = 2 * block_k * (tile.block_m + sum(tile.widths))
+    stage_bytes = size * block_k * (tile.block_m + sum(tile.widths))
     stages = (HOPPER_SHARED_BYTES // tile.resident - 2048) // stage_bytes
     packing = make_packing(problem, block_k, 32, tma_can_read(problem), period=problem.in_stride)
     return ConvHopperPlan(tile, block_k, min(stages, 8), device.multiprocessors * tile.resident, packing)

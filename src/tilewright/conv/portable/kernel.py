@@ -20,7 +20,7 @@ def conv_portable(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    INPUTS_FIRST: tl.constexpr,
     PRECISION: tl.constexpr,
     WIDEN: tl.constexpr,
     PACKED: tl.constexpr,
@@ -46,7 +46,7 @@ def conv_portable(
         source = pointers(x, t, tile.group * size_k + c[None, :], tile.batch)
         a = tl.load(source, (t >= 0) & (t < length.to(tl.int32)), 0.0)
         if PACKED:
-            place = c[:, None] * width + n if TRANSPOSED else n * size_k + c[:, None]
+            place = c[:, None] * width + n if INPUTS_FIRST else n * size_k + c[:, None]
             b = tl.load(weight + packed_matrix(work, tile, tap) * size_k * width + place)
         else:
             b = tl.load(pointers(weight.rows, own, c[:, None]))

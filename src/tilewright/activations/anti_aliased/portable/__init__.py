@@ -1,0 +1,1 @@
+"""The `triton` backend, which filters with scalar arithmetic."""
