@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.cases import assert_passes_opcheck
+from tests.support.cases import DEVICE, assert_passes_opcheck
 from tests.support.products import normal
-from tilewright.activations.anti_aliased.op import anti_aliased_snake
+from tilewright.activations.anti_aliased.op import ANTI_ALIASED, anti_aliased_snake
 from tilewright.runtime.accuracy import relative_error
 
 every_backend = pytest.mark.backends("portable")
@@ -75,6 +75,12 @@ def test_long_segments_are_right(shape, name):
     given = arguments(shape, torch.bfloat16)
     got = anti_aliased_snake(*given, logscale=True, backend=name)
     torch.testing.assert_close(got.double(), oracle(*given, logscale=True), rtol=4e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.ampere
+def test_the_tensor_cores_pass_their_trial():
+    assert ANTI_ALIASED.trial_error(ANTI_ALIASED.backends[0], torch.device(DEVICE, 0)) < 3e-3
 
 
 def test_gradients_are_right_and_opcheck_passes():

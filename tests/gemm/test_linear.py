@@ -146,6 +146,16 @@ def test_every_code_is_exact_at_the_ends_of_the_scales_range(backend, scale, siz
         assert out[2 * 0x21 : 2 * 0x21 + 2, 0].tolist() == [0.5, 1.0]
 
 
+def test_scales_on_both_sides_of_128_are_exact_beside_each_other(backend):
+    x = torch.eye(256, dtype=torch.bfloat16, device=DEVICE)
+    choices = torch.tensor([100, 127, 128, 129, 150], dtype=torch.uint8, device=DEVICE)
+    scales = choices[torch.randint(5, (32, 8), generator=torch.Generator().manual_seed(0))]
+    weight = tw.from_mxfp4(every_byte(0).codes.repeat(4, 1), scales)
+    assert torch.equal(
+        tw.linear(x, weight, backend=backend, out_dtype=torch.float32).double(), exact(weight).T
+    )
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_nan_shows_in_its_own_row_and_channel_alone(backend, format):
     x, weight = normal(9, 256).abs(), make_weight(72, 256, format)

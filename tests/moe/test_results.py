@@ -86,6 +86,15 @@ def test_more_experts_and_slots_than_a_kernel_reads_at_a_time(backend):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts"), [(16, 16, 256), (17, 16, 129), (256, 1, 129), (21, 5, 257)]
+)
+def test_on_both_sides_of_the_sizes_at_which_the_gather_sorts(kernels, tokens, top_k, experts):
+    check(moe_case(routed(tokens, top_k, -2, experts + 2), experts, (64, 32)), kernels)
+
+
 @pytest.mark.parametrize("format", ["mxfp4", "plain", ("int8", "int4:32"), ("plain", "mxfp4")], ids=str)
 def test_float16_and_two_formats(backend, format):
     check(moe_case(routed(MANY, 2, 0, 3), 3, (64, 64), format, torch.float16), backend)

@@ -71,6 +71,11 @@ class MoeProblem:
         return self.x.codes.spec.device
 
     @property
+    def padded_k(self) -> int:
+        """The power of two that holds `top_k`."""
+        return 1 << (self.top_k - 1).bit_length()
+
+    @property
     def pairs(self) -> int:
         return self.tokens * self.top_k
 

@@ -3,6 +3,7 @@
 Every call is checked against float32. It is timed in a CUDA graph, unless its table says otherwise.
 """
 
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from tilewright.bench import timing
 from tilewright.bench.checks import require_close
 from tilewright.bench.report import OURS, Measurement, Row
-from tilewright.bench.vocoder.activations import SIZES, activation_rivals
+from tilewright.bench.vocoder.activations import ROTATION, SIZES, activation_rivals
 from tilewright.bench.vocoder.layers import LAYERS, OURS_FIRST, layer_rivals
 from tilewright.bench.vocoder.models import DECODERS, IN_BF16, IN_FLOAT32, SNAC, WINDOW_FRAMES, decoder_rivals
 
@@ -27,8 +28,12 @@ def measure(device: torch.device) -> Iterator[Row]:
         yield _row("Layers", name, *layer_rivals(layer, device))
     for table, anti_aliased in (("Snake", False), ("Anti-aliased Snake", True)):
         for channels, samples in SIZES:
+            rivals = activation_rivals(channels, samples, anti_aliased, device)
             yield _row(
-                table, f"{channels} x {samples}", *activation_rivals(channels, samples, anti_aliased, device)
+                table,
+                f"{channels} x {samples}",
+                *rivals,
+                time=functools.partial(_in_graphs, repeats=ROTATION),
             )
     installed = {name: importlib.util.find_spec(x.package) for name, x in DECODERS.items()}
     for table, names, dtype, time in (
@@ -44,8 +49,8 @@ def measure(device: torch.device) -> Iterator[Row]:
         yield _row("One window of SNAC", f"{dtype}, eager", *rivals, MODEL_TOLERANCE, timing.eager_us)
 
 
-def _in_graphs(calls: list[Any]) -> list[float]:
-    return timing.graph_us([[call] for call in calls], 11)
+def _in_graphs(calls: list[Any], repeats: int = 1) -> list[float]:
+    return timing.graph_us([[call] * repeats for call in calls], 11)
 
 
 def _one_at_a_time(calls: list[Any]) -> list[float]:

@@ -86,7 +86,7 @@ def producer(
         unit = segment.following
         if weight.GROUP > 0:  # a prefetch cannot go stale
             k, end_k = segment.first * BLOCK_K, segment.end * BLOCK_K
-            prefetch_scales(weight, 0, segment.n_tile * BLOCK_N, k, end_k, BLOCK_N)
+            prefetch_scales(weight, segment.n_tile * BLOCK_N, k, end_k, BLOCK_N)
         pdl_wait(True)
         pdl_launch_dependents(True)
         for k_tile in range(segment.first, segment.end):

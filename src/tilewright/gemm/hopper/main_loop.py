@@ -72,38 +72,62 @@ def accumulate(
     SLICE: gl.constexpr,
     ROWS: gl.constexpr,
     DRAINS: gl.constexpr = False,
+    TAIL: gl.constexpr = 0,
 ) -> tuple[gl.tuple, PipelineState]:
     """Multiplies the K tiles from `first` to `end` with `ROWS` rows of x, and returns each piece's sums.
 
     One slice is in the tensor cores while the next is upcast, so a stage is freed one slice late. A loop that
     `DRAINS` waits for its products in every K tile instead. In a kernel with several loops, ptxas otherwise
-    gives each one's sums registers of their own.
+    gives each one's sums registers of their own. Unless `TAIL` is 0, the last K tile has only so many slices.
     """
     SLICES: gl.constexpr = pipeline.x.shape[2] // SLICE
-    WIDTH: gl.constexpr = pipeline.weights.shape[2] // SLICES
     sums: gl.tuple = ()
     for piece in gl.static_range(count_pieces(ROWS)):
         sums += (zero_sums(pipeline, piece_rows(ROWS, piece)),)
     upcoming = stage_scales(pipeline, weight, rows, first, SLICE)
-    for k_tile in range(first, end):
+    for k_tile in range(first, end - (TAIL > 0)):
         scales, upcoming = upcoming, stage_scales(pipeline, weight, rows, k_tile + 1, SLICE)
-        weights = pipeline.weights.index(state.stage)
-        wait(pipeline.ready, state)
-        for n in gl.static_range(SLICES):
-            left = weights.slice(n * WIDTH, WIDTH, 1)
-            if weight.FORMAT != "plain":
-                left = upcast(left, weight, scales[n], gl.DotOperandLayout(0, sums[0].type.layout, 2))
-            sums = multiply_slice(left, pipeline.x, state.stage, sums, n * SLICE, SLICE, ROWS)
-            if n == 0 and not DRAINS:
-                release_previous(pipeline.empty, state, k_tile > first)
-        if DRAINS:
-            sums = awaited(sums, 0)
-            arrive(pipeline.empty, state)
-        state = advance(state, pipeline.empty)
+        sums, state = multiply_stage(
+            pipeline, weight, scales, sums, state, k_tile > first, SLICES, ROWS, DRAINS
+        )
+    if TAIL > 0:
+        sums, state = multiply_stage(
+            pipeline, weight, upcoming, sums, state, end - 1 > first, TAIL, ROWS, DRAINS
+        )
     if not DRAINS:
         sums = awaited(sums, 0)
         release_previous(pipeline.empty, state, True)
     return sums, state
+
+
+@gluon.jit
+def multiply_stage(
+    pipeline: LinearPipeline,
+    weight: OperandArguments,
+    scales: gl.tuple,
+    sums: gl.tuple,
+    state: PipelineState,
+    holds_previous: gl.tensor,
+    SLICES: gl.constexpr,
+    ROWS: gl.constexpr,
+    DRAINS: gl.constexpr,
+) -> tuple[gl.tuple, PipelineState]:
+    """Multiplies a stage's first `SLICES` slices. `scales` has an entry for each of its slices."""
+    SLICE: gl.constexpr = pipeline.x.shape[2] // len(scales)
+    WIDTH: gl.constexpr = pipeline.weights.shape[2] // len(scales)
+    weights = pipeline.weights.index(state.stage)
+    wait(pipeline.ready, state)
+    for n in gl.static_range(SLICES):
+        left = weights.slice(n * WIDTH, WIDTH, 1)
+        if weight.FORMAT != "plain":
+            left = upcast(left, weight, scales[n], gl.DotOperandLayout(0, sums[0].type.layout, 2))
+        sums = multiply_slice(left, pipeline.x, state.stage, sums, n * SLICE, SLICE, ROWS)
+        if n == 0 and not DRAINS:
+            release_previous(pipeline.empty, state, holds_previous)
+    if DRAINS:
+        sums = awaited(sums, 0)
+        arrive(pipeline.empty, state)
+    return sums, advance(state, pipeline.empty)
 
 
 @gluon.jit

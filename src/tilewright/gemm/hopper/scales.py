@@ -43,7 +43,6 @@ def load_instruction(bits: int) -> str:
 @gluon.jit
 def prefetch_scales(
     weight: OperandArguments,
-    plane: gl.tensor,
     first_channel: gl.tensor,
     first_k: gl.tensor,
     end_k: gl.tensor,
@@ -58,7 +57,7 @@ def prefetch_scales(
     for left in range(first_k, end_k, 4 * SPAN):
         k = gl.minimum(left + SPAN * gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :], end_k - 1)
         for top in range(first_channel, gl.minimum(first_channel + BLOCK_N, weight.rows).to(gl.int32), 8):
-            source = scale_at(weight, plane, top + gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None], k)
+            source = scale_at(weight, 0, top + gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None], k)
             gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [source], gl.int32, False, 1)
 
 
@@ -71,5 +70,8 @@ def scale_at(weight: OperandArguments, plane: gl.tensor, channel: gl.tensor, k: 
     last_group = (weight.vectors * weight.VECTOR).to(gl.int32) // codes_in_group(
         weight.FORMAT, weight.GROUP
     ) - 1
-    row, group = gl.minimum(channel, weight.rows - 1), gl.minimum(k // weight.GROUP, last_group)
+    row, group = (
+        gl.minimum(channel, weight.rows - 1),
+        gl.minimum(k.to(gl.uint32) // weight.GROUP, last_group.to(gl.uint32)),
+    )
     return pointers(weight.scales, row, group, plane)

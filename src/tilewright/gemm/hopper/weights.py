@@ -10,37 +10,44 @@ from tilewright.gemm.common.operands import OperandArguments
 from tilewright.primitives.gluon import powers_of_two
 
 
-def _e2m1(words: int) -> list[str]:
-    """The PTX that decodes all the words under one scale, whose byte `e` comes in both halves of a register.
+def _e2m1(in_row: int) -> list[str]:
+    """The PTX that decodes so many words of each of two rows. Their scales' bytes `e` share a register.
 
     A sign at bit 15 and a magnitude at bit 6 make a bf16 that is 2^126 too small, so it is multiplied by 2^(e
     - 1). From e = 129 on, bf16 has no such number. Weights are hardly ever that large, so a warp skips the
     second product, by 2^(e - 128), unless one of its threads needs it.
     """
-    values, e = [f"v{n}" for n in range(4 * words)], f"${5 * words}"
+    words = 2 * in_row
+    factors = {f"v{n}": f"c{n % words // in_row}" for n in range(4 * words)}
+    for_each_row = "mov.b32 {h0, h1}, c; mov.b32 c0, {h0, h0}; mov.b32 c1, {h1, h1};"
     lines = [
-        f".reg .b32 u, v<{len(values)}>; .reg .pred p;",
-        f"min.u32 c, {e}, 0x00800080; mad.lo.u32 c, c, 128, 0x3F003F00;",
+        f".reg .b16 h<2>; .reg .b32 u, e, least, k4, k16, k256, c<2>, v<{len(factors)}>; .reg .pred p;",
+        # Shifts to the left are products, by factors that ptxas cannot know: a grid's second size is 1. It
+        # would put some on the integer pipe, which the masks already fill, and cost an expert up to 11%.
+        "mov.u32 t, %nctaid.y; add.u32 k4, t, 3; add.u32 k16, t, 15; add.u32 k256, t, 255;",
+        f"prmt.b32 e, ${5 * words}, ${6 * words}, 0x5410; mov.b32 c, 0x00800080; min.u16x2 least, e, c;",
+        f"mad.lo.u32 c, least, 128, 0x3F003F00; {for_each_row}",
     ]
     for n in range(words):
         # One selection places the sign and the magnitude of an odd nibble, and those of its even
         # neighbour 4 bits lower.
-        word, pairs = f"${4 * words + n}", values[n::words]
+        word, pairs = f"${4 * words + n}", list(factors)[n::words]
         lines += [
-            f"shl.b32 t, {word}, 2; shl.b32 u, {word}, 8; lop3.b32 {pairs[1]}, t, u, 0x88008800, 0xD8;",
+            f"mul.lo.u32 t, {word}, k4; mul.lo.u32 u, {word}, k256;",
+            f"lop3.b32 {pairs[1]}, t, u, 0x88008800, 0xD8;",
             f"shr.u32 t, {word}, 6; lop3.b32 {pairs[3]}, t, {word}, 0x88008800, 0xD8;",
-            f"shl.b32 {pairs[0]}, {pairs[1]}, 4; shl.b32 {pairs[2]}, {pairs[3]}, 4;",
-            *(f"and.b32 {v}, {v}, 0x81C081C0; mul.bf16x2 {v}, {v}, c;" for v in pairs),
+            f"mul.lo.u32 {pairs[0]}, {pairs[1]}, k16; mul.lo.u32 {pairs[2]}, {pairs[3]}, k16;",
+            *(f"and.b32 {v}, {v}, 0x81C081C0; mul.bf16x2 {v}, {v}, {factors[v]};" for v in pairs),
         ]
     return [
         *lines,
-        f"setp.le.u32 p, {e}, 0x00800080; vote.sync.all.pred p, p, -1; @p bra.uni SCALED;",
-        f"max.u32 t, {e}, 0x00800080; shl.b32 t, t, 7;",
+        "setp.eq.u32 p, e, least; vote.sync.all.pred p, p, -1; @p bra.uni SCALED;",
+        "mov.b32 c, 0x00800080; max.u16x2 t, e, c; shl.b32 t, t, 7;",
         "mov.b32 c, 0; fma.rn.bf16x2 t, t, c, t;",  # byte 255 came as infinity, and this makes it NaN
-        "mov.b32 c, 0x3F003F00; mul.bf16x2 t, t, c;",
-        *(f"mul.bf16x2 {v}, {v}, t;" for v in values),
+        f"mov.b32 c, 0x3F003F00; mul.bf16x2 c, t, c; {for_each_row}",
+        *(f"mul.bf16x2 {v}, {v}, {factor};" for v, factor in factors.items()),
         "SCALED:",
-        *(f"mov.b32 ${n}, {v};" for n, v in enumerate(values)),
+        *(f"mov.b32 ${n}, {v};" for n, v in enumerate(factors)),
     ]
 
 
@@ -100,7 +107,7 @@ def upcast(
         pairs = gl.join(a, b)
     elif weight.FORMAT == "mxfp4":
         CODE: gl.constexpr = MXFP4_2_WORDS if HALVES == 4 else MXFP4_4_WORDS
-        pairs = decode_nibbles(CODE, [codes, scale_bits[:, :, None] * 0x10001], HALVES // 2, 3)
+        pairs = decode_nibbles(CODE, [codes, scale_bits[:, :, None]], HALVES, 3)
     else:
         pairs = decode_int4(codes, scale_bits[:, :, None], weight.scales.data.dtype.element_ty)
     PAIRS: gl.constexpr = pairs.numel // codes.numel

@@ -30,7 +30,6 @@ class MoeCall(NamedTuple):
 
     def routing(self) -> Routing:
         problem, layout = self
-        padded = 1 << (problem.top_k - 1).bit_length()
         return Routing(
             ids=_scalars(problem.expert_ids),
             **{
@@ -38,7 +37,7 @@ class MoeCall(NamedTuple):
                 for name in ("positions", "sources", "extents")
             },
             **{name: getattr(problem, name) for name in ("tokens", "top_k", "experts")},
-            PADDED_K=tl.constexpr(padded),
+            PADDED_K=tl.constexpr(problem.padded_k),
         )
 
     def tables(self, heights: Sequence[int]) -> tuple[TileTable, ...]:
@@ -94,7 +93,8 @@ def scratch(dtype: torch.dtype, offset: int) -> Buffer:
 
 
 def grouped_work(table: TileTable, schedule: ProductSchedule) -> GroupedWork:
-    return GroupedWork(table.entries, schedule.n_tiles, schedule.order, table.BLOCK_M)
+    order = schedule.order._replace(runs=tl.constexpr(schedule.order.runs))  # one run then costs no divisions
+    return GroupedWork(table.entries, schedule.n_tiles, order, table.BLOCK_M)
 
 
 def _scalars(view: View) -> Matrix:

@@ -1,4 +1,4 @@
-"""Sorts the pairs by expert, gathers their rows of x, and at the end sums each token's rows.
+"""Sorts the pairs by expert, and at the end sums each token's rows.
 
 Nothing uses atomics, and no id outside the experts is ever used as an index.
 """
@@ -8,8 +8,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.gemm.common.operands import OperandArguments, load_tile
-from tilewright.gemm.hopper.activations import permute
 from tilewright.moe.common.work import fill_table
 from tilewright.primitives.matrices import Matrix, pointers
 from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
@@ -81,13 +79,18 @@ def load_pairs(routing: Routing, place: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def rows_of_token(routing: Routing, token: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each slot's row, its rank among the slots whose expert is here or else -1, and the number of those."""
+def slots_of_token(routing: Routing, token: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each slot's rank among the slots whose expert is here, or else -1, and the number of those."""
     slot = tl.arange(0, routing.PADDED_K)
     ids = tl.load(pointers(routing.ids, token, slot), slot < routing.top_k, -1)
-    row = tl.load(routing.positions + token * routing.top_k + slot, slot < routing.top_k)
     is_here = ((ids >= 0) & (ids < routing.experts)).to(tl.int32)
-    return row, tl.cumsum(is_here, 0) * is_here - 1, tl.sum(is_here)
+    return tl.cumsum(is_here, 0) * is_here - 1, tl.sum(is_here)
+
+
+@triton.jit
+def rows_of_token(routing: Routing, token: tl.tensor) -> tl.tensor:
+    slot = tl.arange(0, routing.PADDED_K)
+    return tl.load(routing.positions + token * routing.top_k + slot, slot < routing.top_k)
 
 
 @triton.jit
@@ -101,36 +104,6 @@ def moe_tables(routing: Routing, tables: tl.tuple) -> None:
     """Fills each class's table, in one program."""
     for n in tl.static_range(len(tables)):
         fill_table(tables[n], routing.extents, routing.experts, 256)
-
-
-@triton.jit
-def moe_gather(
-    routing: Routing,
-    tables: tl.tuple,
-    x: OperandArguments,
-    target: RowBuffer,
-    BLOCK: tl.constexpr,
-    SLICE: tl.constexpr,
-    FORMAT: tl.constexpr,
-) -> None:
-    """Copies a token to its rows, in the order along K that a weight of this `FORMAT` wants.
-
-    The first program fills the tables. Each other takes `BLOCK` columns of one token.
-    """
-    pdl_launch_dependents(True)
-    pdl_wait(True)
-    if tl.program_id(0) == 0:
-        moe_tables(routing, tables)
-    else:
-        blocks = tl.cdiv(target.vectors * 8, BLOCK).to(tl.int32)
-        token, block = (tl.program_id(0) - 1) // blocks, (tl.program_id(0) - 1) % blocks
-        tile = load_tile(x, token + tl.arange(0, 1)[:, None], block, BLOCK).to(target.data.dtype.element_ty)
-        if FORMAT != "plain":
-            tile = permute(tile, SLICE, FORMAT)
-        column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        rows, rank, count = rows_of_token(routing, token)
-        for n in range(count):
-            tl.store(row_pointers(target, pick(rows, rank, n), column), tile, column < target.vectors * 8)
 
 
 @triton.jit
@@ -156,7 +129,8 @@ def moe_combine(
     )
     pdl_wait(PDL)
     factors = tl.load(pointers(weights, token, slot), slot < routing.top_k).to(tl.float32)
-    rows, rank, count = rows_of_token(routing, token)
+    rows = rows_of_token(routing, token)
+    rank, count = slots_of_token(routing, token)
     for first in range(0, count, IN_FLIGHT):
         for n in tl.static_range(IN_FLIGHT):
             row, factor = pick(rows, rank, first + n), pick(factors, rank, first + n)

@@ -45,14 +45,22 @@ def fill_table(table: TileTable, extents: tl.tensor, experts: tl.tensor, BLOCK: 
             tl.load(extents + 2 * expert, expert < experts),
             tl.load(extents + 2 * expert + 1, expert < experts, 0),
         )
-        tiles = tl.where((rows > table.above) & (rows <= table.most), tl.cdiv(rows, table.BLOCK_M), 0)
-        first_tile = total + tl.cumsum(tiles, 0) - tiles
-        for n in range(tl.max(tiles)):
-            words = (expert, start, rows, first_tile)
-            for word in tl.static_range(ENTRY_WORDS):
-                tl.store(table.entries + (1 + first_tile + n) * ENTRY_WORDS + word, words[word], n < tiles)
-        total += tl.sum(tiles)
+        total = add_entries(table, total, expert, start, rows)
     tl.store(table.entries, total)
+
+
+@triton.jit
+def add_entries(
+    table: TileTable, total: tl.tensor, expert: tl.tensor, start: tl.tensor, rows: tl.tensor
+) -> tl.tensor:
+    """Adds some experts' tiles to the `total` that the table has, and returns the new total."""
+    tiles = tl.where((rows > table.above) & (rows <= table.most), tl.cdiv(rows, table.BLOCK_M), 0)
+    first_tile = total + tl.cumsum(tiles, 0) - tiles
+    for n in range(tl.max(tiles)):
+        words = (expert, start, rows, first_tile)
+        for word in tl.static_range(ENTRY_WORDS):
+            tl.store(table.entries + (1 + first_tile + n) * ENTRY_WORDS + word, words[word], n < tiles)
+    return total + tl.sum(tiles)
 
 
 @triton.jit
@@ -72,7 +80,9 @@ def expert_tile_at(work: GroupedWork, index: tl.tensor, tiles: tl.tensor) -> Exp
         tl.load(entry + 2),
         tl.load(entry + 3),
     )
-    order = work.order.group, work.order.transposed, 1
-    m_tile, n_tile = tile_at(step - first_tile * n_tiles, tl.cdiv(rows, work.BLOCK_M), n_tiles, order)
+    m_tile, n_tile = 0, step - first_tile * n_tiles
+    if rows > work.BLOCK_M:  # one row of tiles has only one order, and a short tile would feel the divisions
+        order = work.order.group, work.order.transposed, 1
+        m_tile, n_tile = tile_at(n_tile, tl.cdiv(rows, work.BLOCK_M), n_tiles, order)
     done = m_tile * work.BLOCK_M
     return ExpertTile(expert, start + done, tl.minimum(rows - done, work.BLOCK_M), n_tile)

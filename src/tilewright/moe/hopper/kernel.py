@@ -17,7 +17,7 @@ from tilewright.gemm.hopper.main_loop import (
     tile_rows,
     zero_sums,
 )
-from tilewright.gemm.hopper.scales import WeightRows, prefetch_scales
+from tilewright.gemm.hopper.scales import WeightRows
 from tilewright.moe.common.finish import ExpertEpilogue, load_factors
 from tilewright.moe.common.work import ExpertTile, GroupedWork, count_tiles, expert_tile_at
 from tilewright.moe.hopper.plan import Heights
@@ -39,6 +39,8 @@ class Depth(NamedTuple):
     k_tiles: gl.int64
     rows: gl.int64
     SPLITS: gl.constexpr
+    TAIL: gl.constexpr
+    """The slices of the last K tile, or 0 to multiply it whole."""
 
 
 @gluon.constexpr_function
@@ -87,7 +89,7 @@ def moe_hopper(
     gl.warp_specialize(
         [
             (consumer, (pipeline, weight, work, epilogue, order, tiles, depth, HEIGHTS, SLICE)),
-            (producer, (pipeline, x_maps, weight_map, weight, work, epilogue, tiles, depth, HEIGHTS)),
+            (producer, (pipeline, x_maps, weight_map, work, tiles, depth, HEIGHTS)),
         ],
         worker_num_warps=[1],
         worker_num_regs=[40],
@@ -137,25 +139,14 @@ def producer(
     pipeline: LinearPipeline,
     x_maps: gl.tuple,
     weight_map: gl.tensor,
-    weight: OperandArguments,
     work: GroupedWork,
-    epilogue: ExpertEpilogue,
     tiles: gl.tensor,
     depth: Depth,
     HEIGHTS: gl.constexpr,
 ) -> None:
-    BLOCK_N: gl.constexpr = pipeline.weights.shape[1]
     state = first_state(PRODUCER=True)
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
         tile, _, first, end = segment_at(work, depth, index, tiles)
-        first_k, end_k = first * pipeline.x.shape[2], end * pipeline.x.shape[2]
-        if weight.GROUP > 0:
-            if not epilogue.GATED or epilogue.INTERLEAVED:
-                prefetch_scales(weight, tile.expert, tile.n_tile * BLOCK_N, first_k, end_k, BLOCK_N)
-            else:
-                rows, half = gl.cast(weight.rows, gl.int32), epilogue.width.to(gl.int32)
-                for row in range(tile.n_tile * (BLOCK_N // 2), rows, half):
-                    prefetch_scales(weight, tile.expert, row, first_k, end_k, BLOCK_N // 2)
         for n in gl.static_range(count_heights(HEIGHTS)):
             if has_height(tile, HEIGHTS, n):
                 state = load_tile(
@@ -227,7 +218,16 @@ def consumer(
         for n in gl.static_range(count_heights(HEIGHTS)):
             if has_height(tile, HEIGHTS, n):
                 sums, state = accumulate(
-                    pipeline, weight, rows, first, end, state, SLICE, height_at(HEIGHTS, n), DRAINS
+                    pipeline,
+                    weight,
+                    rows,
+                    first,
+                    end,
+                    state,
+                    SLICE,
+                    height_at(HEIGHTS, n),
+                    DRAINS,
+                    depth.TAIL,
                 )
                 for piece in gl.static_range(len(sums)):
                     finish_piece(epilogue, order, stored, sums[piece], factors, piece * sums[0].shape[1])

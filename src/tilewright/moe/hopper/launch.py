@@ -1,4 +1,4 @@
-"""The `hopper` backend's launches: five or seven, each of which starts while the one before it ends."""
+"""The `hopper` backend's launches: four to seven, each of which starts while the one before it ends."""
 
 from dataclasses import replace
 
@@ -9,10 +9,11 @@ from tilewright.gemm.hopper.plan import LinearTile
 from tilewright.gemm.problem import PLAIN
 from tilewright.gemm.schedule import element_bytes
 from tilewright.moe.common.arguments import ROW_BLOCK, MoeCall, grouped_work
-from tilewright.moe.common.routing import RowBuffer, moe_gather
+from tilewright.moe.common.routing import RowBuffer
 from tilewright.moe.common.work import TileTable
+from tilewright.moe.hopper.gather import moe_gather
 from tilewright.moe.hopper.kernel import Depth, moe_hopper
-from tilewright.moe.hopper.plan import GroupedProduct, MoeHopperPlan
+from tilewright.moe.hopper.plan import FEW_PLACES, GroupedProduct, MoeHopperPlan
 from tilewright.moe.hopper.store import NextOrder
 from tilewright.moe.problem import MoeProblem, Projection
 from tilewright.primitives.gluon import tensor_map
@@ -35,9 +36,14 @@ def list_launches(problem: MoeProblem, plan: MoeHopperPlan) -> list[Launch]:
     for_down = NextOrder(**constants(SLICE=plan.down[0].tile.slice, FORMAT=second.weight.format))
     in_order = NextOrder(**constants(SLICE=0, FORMAT=PLAIN))
     return [
-        call.sort(pdl=True),
+        *([call.sort(pdl=True)] if plan.sorts else []),
         GATHER(
-            programs, *gathered, BLOCK=ROW_BLOCK, SLICE=plan.gate_up[0].tile.slice, FORMAT=first.weight.format
+            programs,
+            *gathered,
+            BLOCK=ROW_BLOCK,
+            SLICE=plan.gate_up[0].tile.slice,
+            FORMAT=first.weight.format,
+            PLACES=0 if plan.sorts else FEW_PLACES,
         ),
         *(_product(call, first, *own, x, inner, for_down) for own in zip(plan.gate_up, tables, strict=True)),
         *(
@@ -67,7 +73,11 @@ def _product(
         grouped_work(table, product.schedule),
         call.epilogue(projection, target),
         order,
-        Depth(cdiv(projection.k, tile.block_k), call.problem.pairs, **constants(SPLITS=product.splits)),
+        Depth(
+            cdiv(projection.k, tile.block_k),
+            call.problem.pairs,
+            **constants(SPLITS=product.splits, TAIL=product.tail),
+        ),
         HEIGHTS=product.heights,
         STAGES=product.stages,
         SLICE=tile.slice,

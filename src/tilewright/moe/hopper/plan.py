@@ -11,6 +11,8 @@ from tilewright.runtime.dispatch import Backend
 from tilewright.runtime.tensors import VECTOR_BYTES, cdiv, round_up
 
 MOST_STAGES, MOST_SPLITS = 4, 2
+FEW_PLACES, FEW_SLOTS, FEW_EXPERTS = 256, 16, 256
+"""The most padded ids, slots and experts for which every program of the gather can afford to sort."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class GroupedProduct:
     tile: LinearTile
     stages: int
     splits: int
+    tail: int
+    """The slices of the last K tile, if the rest are padding and are skipped. Otherwise it is 0."""
     schedule: ProductSchedule
 
 
@@ -41,6 +45,8 @@ class MoeHopperPlan:
     """One for each class, from the shortest tiles up. All have one `slice`, as have those of `down`."""
     down: tuple[GroupedProduct, ...]
     layout: ScratchLayout
+    sorts: bool
+    """Whether the sort is a launch of its own. For a few tokens, the gather finds their rows itself."""
 
 
 def decline(problem: MoeProblem, device: Device) -> str | None:
@@ -99,12 +105,16 @@ def plan(problem: MoeProblem, device: Device) -> MoeHopperPlan:
         # The epilogue transposes 4 KiB for each warpgroup, and the driver and the barriers take up to 2 KiB.
         stages = (HOPPER_SHARED_BYTES // tile.resident - 4096 * tile.warpgroups - 2048) // stage_bytes
         schedule = schedule_product(problem, projection, device, tile[:2], width, tile.resident, splits)
-        return GroupedProduct(heights, tile, min(stages, MOST_STAGES), splits, schedule)
+        tail = cdiv(projection.k, tile.slice) % (tile.block_k // tile.slice) if splits == 1 else 0
+        return GroupedProduct(heights, tile, min(stages, MOST_STAGES), splits, tail, schedule)
 
     return MoeHopperPlan(
         gate_up=tuple(product(x, problem.gate_up, inner_pitch) for x in classes),
         down=tuple(product(x, problem.down, problem.down.width, splits) for x in classes),
         layout=lay_out(problem, [x.rows[-1] for x in classes], inner_pitch, outer_pitch, splits=splits),
+        sorts=problem.tokens * problem.padded_k > FEW_PLACES
+        or problem.top_k > FEW_SLOTS
+        or problem.experts > FEW_EXPERTS,
     )
 
 

@@ -19,15 +19,18 @@ TAPS = gl.constexpr(problem.TAPS)
 
 
 class WarpGrid(NamedTuple):
-    """Each warp takes `BLOCKS` blocks of time for 8 vectors of channels. Channels vary fastest."""
+    """Each warp takes a segment of time for 8 vectors of channels. Channels vary fastest."""
 
     length: gl.int64
     vectors: gl.int64
     """The channels, in vectors."""
     programs: gl.int64
     """Those of one sequence."""
+    steps: gl.int64
+    """A warp's steps, of which the first finishes no outputs."""
     VECTOR: gl.constexpr
-    BLOCKS: gl.constexpr
+    UNROLL: gl.constexpr
+    """The steps whose inputs are loaded together, while the ones before them run."""
 
 
 @gluon.jit
@@ -41,61 +44,56 @@ def snake_anti_aliased_mma(
     LOGSCALE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """x and y are channels-last. Only the programs that reach an edge of their sequence pay for it."""
+    """x and y are channels-last. The loop stays rolled, since a warp would wait for each new instruction."""
+    ROWS: gl.constexpr = 8 * grid.VECTOR
     pdl_launch_dependents(PDL)
-    sequence = gl.program_id(0) // grid.programs.to(gl.int32) * grid.length * grid.vectors * grid.VECTOR
-    earliest, _ = place_of(grid, 0)
-    latest, _ = place_of(grid, WARPS - 1)
-    if (earliest == 0) | (latest + 8 * (grid.BLOCKS + 1) > grid.length):
-        walk(x + sequence, up, down, parameters, y + sequence, grid, LOGSCALE, PDL, AT_EDGE=True)
-    else:
-        walk(x + sequence, up, down, parameters, y + sequence, grid, LOGSCALE, PDL, AT_EDGE=False)
+    length, vectors = grid.length.to(gl.int32), grid.vectors.to(gl.int32)
+    time, vector, element = block_indices(grid)
+    sequence, pitch = gl.program_id(0) // grid.programs.to(gl.int32), vectors * grid.VECTOR
+    start = sequence * grid.length * pitch + (gl.minimum(vector, vectors - 1) * grid.VECTOR + element)
+    warp, row, _ = indices(filled(0, ROWS, 16))
+    channel = gl.minimum(place_of(grid, warp)[1] + row % 8, vectors - 1) * grid.VECTOR + row // 8
+    earliest, latest = place_of(grid, 0)[0], place_of(grid, WARPS - 1)[0]
+    pdl_wait(PDL)
+
+    place, last = time * pitch, (length - 1) * pitch
+    previous = as_rows(load_blocks(x + start, gl.maximum(place - 8 * pitch, 0), last, pitch, 1)[0])
+    upcoming = load_blocks(x + start, place, last, pitch, grid.UNROLL)
+    inside, starts, ends = upsampling(up, -5, 10), downsampling(down, 0), downsampling(down, 16)
+    alpha, gain = load_parameters(parameters, channel, LOGSCALE)
+    sums = filled(0, ROWS, 8)
+    for done in range(0, 8 * grid.steps.to(gl.int32), 8 * grid.UNROLL):
+        blocks = [as_rows(block) for block in upcoming]
+        upcoming = load_blocks(x + start, place + (done + 8 * grid.UNROLL) * pitch, last, pitch, grid.UNROLL)
+        for n in gl.static_range(grid.UNROLL):
+            offset, doubles = done + 8 * n, inside
+            if (earliest + offset == 0) | (latest + offset + 8 > length):
+                doubles = upsampling_at_edge(up, grid, offset)
+            doubled = dot(beside(previous, blocks[n]), doubles, filled(0, ROWS, 16))
+            high, low = in_two_parts(snake(doubled, alpha, gain, FAST_SINE=True), x.dtype.element_ty)
+            target, outputs = place + (offset - 8) * pitch, dot(high, ends, dot(low, ends, sums))
+            exists = (offset > 0) & (target <= last) & (vector < vectors)
+            gl.store(y + start + target, as_block(outputs, target), exists)
+            previous, sums = blocks[n], dot(high, starts, dot(low, starts, filled(0, ROWS, 8)))
 
 
 @gluon.jit
 def place_of(grid: WarpGrid, warp: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """A warp's first sample and its first vector."""
     index = (gl.program_id(0) % grid.programs.to(gl.int32) * WARPS + warp).to(gl.uint32)
-    across = (grid.vectors.to(gl.uint32) + 7) // 8
-    return (index // across).to(gl.int32) * (8 * grid.BLOCKS), (index % across).to(gl.int32) * 8
+    across, samples = (grid.vectors.to(gl.uint32) + 7) // 8, 8 * (grid.steps.to(gl.int32) - 1)
+    return (index // across).to(gl.int32) * samples, (index % across).to(gl.int32) * 8
 
 
 @gluon.jit
-def walk(
-    x: gl.tensor,
-    up: gl.tensor,
-    down: gl.tensor,
-    parameters: gl.tuple,
-    y: gl.tensor,
-    grid: WarpGrid,
-    LOGSCALE: gl.constexpr,
-    PDL: gl.constexpr,
-    AT_EDGE: gl.constexpr,
-) -> None:
-    """Every load is issued before the first product, so a warp waits for memory only once."""
-    ROWS: gl.constexpr = 8 * grid.VECTOR
-    length, vectors = grid.length.to(gl.int32), grid.vectors.to(gl.int32)
-    time, vector, element = block_indices(grid)
-    channel, pitch = gl.minimum(vector, vectors - 1) * grid.VECTOR + element, vectors * grid.VECTOR
-    pdl_wait(PDL)
+def load_blocks(
+    source: gl.tensor, place: gl.tensor, last: gl.tensor, pitch: gl.tensor, COUNT: gl.constexpr
+) -> gl.tuple:
+    """`place` and `last` are offsets of samples. The last one stands in for those after it."""
     blocks: gl.tuple = ()
-    for n in gl.static_range(-1, grid.BLOCKS + 1):
-        t = gl.minimum(gl.maximum(time + 8 * n, 0), length - 1) if AT_EDGE else time + 8 * n
-        blocks += (as_rows(gl.load(x + (t * pitch + channel))),)
-    warp, row, _ = indices(filled(0, ROWS, 16))
-    own = gl.minimum(place_of(grid, warp)[1] + row % 8, vectors - 1) * grid.VECTOR + row // 8
-    alpha, gain = load_parameters(parameters, own, LOGSCALE)
-    starts, ends, sums = downsampling(down, 0), downsampling(down, 16), filled(0, ROWS, 8)
-    for n in gl.static_range(grid.BLOCKS + 1):
-        if AT_EDGE or n == 0:
-            doubles = upsampling(up, grid, 8 * n, AT_EDGE)
-        doubled = dot(beside(blocks[n], blocks[n + 1]), doubles, filled(0, ROWS, 16))
-        parts = in_two_parts(snake(doubled, alpha, gain, FAST_SINE=True), x.dtype.element_ty)
-        if n > 0:
-            t, outputs = time + 8 * (n - 1), dot(parts[0], ends, dot(parts[1], ends, sums))
-            inside = (vector < vectors) & (t < length) if AT_EDGE else vector < vectors
-            gl.store(y + (t * pitch + channel), as_block(outputs, t), inside)
-        sums = dot(parts[0], starts, dot(parts[1], starts, filled(0, ROWS, 8)))
+    for n in gl.static_range(COUNT):
+        blocks += (gl.load(source + gl.minimum(place + 8 * n * pitch, last)),)
+    return blocks
 
 
 @gluon.jit
@@ -106,10 +104,16 @@ def block_indices(grid: WarpGrid) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     )
     first, vector = place_of(grid, gl.arange(0, WARPS, along(0, layout))[:, None, None, None])
     return (
-        first + gl.arange(0, 8, along(1, layout))[None, :, None, None],
+        first + time_of(gl.arange(0, 8, along(1, layout)))[None, :, None, None],
         vector + gl.arange(0, 8, along(2, layout))[None, None, :, None],
         gl.arange(0, grid.VECTOR, along(3, layout))[None, None, None, :],
     )
+
+
+@gluon.jit
+def time_of(place: gl.tensor) -> gl.tensor:
+    """A thread has two adjacent places of a block. Their samples are 4 apart, so each access is dense."""
+    return place & 8 | (place & 1) << 2 | (place & 6) >> 1
 
 
 @gluon.constexpr_function
@@ -132,26 +136,29 @@ def as_block(rows: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def upsampling(up: gl.tensor, grid: WarpGrid, OFFSET: gl.constexpr, AT_EDGE: gl.constexpr) -> gl.tensor:
+def upsampling(up: gl.tensor, first: gl.tensor, last: gl.tensor) -> gl.tensor:
     """From the 16 inputs that start at `t - 8` to the 16 upsampled samples that start at `2 t - 5`.
 
-    A column past an edge repeats the edge's. Wherever an output reads it, these inputs still hold its window.
+    The samples before `2 t + first` repeat that one, and so do those after `2 t + last`.
     """
     warp, row, column = indices(gl.zeros([WARPS, 16, 16], up.dtype.element_ty, RIGHT))
-    sample = column - 5 + 0 * warp
-    if AT_EDGE:
-        t = place_of(grid, warp)[0] + OFFSET
-        sample = gl.minimum(
-            gl.maximum(sample, -2 * gl.minimum(t, 8)), 2 * gl.minimum(grid.length.to(gl.int32) - t, 8) - 1
-        )
-    return 2 * load_band(up, sample + 5 - 2 * (row - 8))
+    sample = gl.minimum(gl.maximum(column - 5 + 0 * warp, first), last)
+    return 2 * load_band(up, sample + 5 - 2 * (time_of(row) - 8))
+
+
+@gluon.jit
+def upsampling_at_edge(up: gl.tensor, grid: WarpGrid, offset: gl.tensor) -> gl.tensor:
+    """Wherever an output reads a sample past an edge, the 16 inputs still hold the edge's whole window."""
+    warp, _, _ = indices(gl.zeros([WARPS, 16, 16], up.dtype.element_ty, RIGHT))
+    t = place_of(grid, warp)[0] + offset
+    return upsampling(up, -2 * gl.minimum(t, 8), 2 * gl.minimum(grid.length.to(gl.int32) - t, 8) - 1)
 
 
 @gluon.jit
 def downsampling(down: gl.tensor, FIRST: gl.constexpr) -> gl.tensor:
     """From the 16 upsampled samples that start at `2 t - 5 + FIRST` to the 8 outputs that start at `t`."""
     warp, row, column = indices(gl.zeros([WARPS, 16, 8], down.dtype.element_ty, RIGHT))
-    return load_band(down, FIRST + row - 2 * column + 0 * warp)
+    return load_band(down, FIRST + row - 2 * time_of(column) + 0 * warp)
 
 
 @gluon.jit

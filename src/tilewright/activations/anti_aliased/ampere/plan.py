@@ -1,4 +1,4 @@
-"""Which calls the `ampere` backend takes."""
+"""Which calls the `ampere` backend takes, and how it divides the work."""
 
 from dataclasses import dataclass
 
@@ -6,18 +6,20 @@ import torch
 
 from tilewright.activations.anti_aliased.portable import plan as portable
 from tilewright.activations.anti_aliased.problem import AntiAliasedProblem
-from tilewright.runtime.device import PROVEN, Device
+from tilewright.runtime.device import PROVEN, Device, register_cap
 from tilewright.runtime.dispatch import Backend
+from tilewright.runtime.tensors import cdiv, round_up
 
-VECTOR, BLOCKS = 4, 8
+VECTOR, UNROLL = 4, 4
+"""The channels of a thread, of which a warp has eight times as many, and the steps that load together."""
+RESIDENT_WARPS, MOST_STEPS = 16, 32
 
 
 @dataclass(frozen=True)
 class AntiAliasedAmperePlan:
-    vector: int
-    """The channels of a thread. A warp has eight times as many."""
-    blocks: int
-    """The length of a warp's segment, in blocks of eight samples."""
+    steps: int
+    """Each but the first finishes eight samples of a warp's segment."""
+    registers: int | None
     pdl: bool
 
 
@@ -33,7 +35,11 @@ def decline(problem: AntiAliasedProblem, device: Device) -> str | None:
 
 
 def plan(problem: AntiAliasedProblem, device: Device) -> AntiAliasedAmperePlan:
-    return AntiAliasedAmperePlan(VECTOR, BLOCKS, pdl=device.capability >= 90)
+    """Longer segments repeat less work, so they are the shortest that leave only one wave of warps."""
+    batch, channels, length = problem.inputs.x.shape
+    blocks = batch * cdiv(channels, 8 * VECTOR) * cdiv(length, 8)
+    steps = min(round_up(cdiv(blocks, RESIDENT_WARPS * device.multiprocessors) + 1, UNROLL), MOST_STEPS)
+    return AntiAliasedAmperePlan(steps, register_cap(device, RESIDENT_WARPS), pdl=device.capability >= 90)
 
 
 BACKEND = Backend(

@@ -29,7 +29,7 @@ def decline(problem: AntiAliasedProblem, device: Device) -> str | None:
     x = problem.inputs.x
     if x.dtype == torch.float64:
         return "has no float64 arithmetic"
-    if x.shape[1] * (x.shape[2] + 512) >= 2**31:
+    if x.shape[1] * (x.shape[2] + 2048) >= 2**31:
         return "needs fewer than 2**31 elements in a sequence"
     return device.why_no_portable_kernels()
 
