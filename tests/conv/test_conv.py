@@ -83,6 +83,14 @@ def test_any_geometry_is_right(backend, seed):
     assert_close(convolve(x, weight, bias, **options, backend=backend), exact(x, weight, bias, **options))
 
 
+@pytest.mark.backends("portable")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_depthwise_layer_whose_every_size_is_odd_is_right(backend, transposed):
+    x, weight, _ = layer(3, 3, 5, 33, dtype_for(backend), batch=1, groups=3)
+    options = {"groups": 3, "transposed": transposed}
+    assert_close(convolve(x.contiguous(), weight, **options, backend=backend), exact(x, weight, **options))
+
+
 def test_padding_can_be_causal_or_named(backend):
     x, weight, _ = layer(16, 16, 4, 30, dtype_for(backend))
     causal = tw.conv1d(x, weight, None, 1, (9, 0), 3, backend=backend)

@@ -22,7 +22,7 @@ def products(case, arch, backend):
 
 
 def layer(tokens, format):
-    return moe_case(routed(tokens, 2, 0, 4), 4, (512, 512), format)
+    return moe_case(routed(tokens, 2, 0, 4), 4, (576, 512), format)
 
 
 @pytest.mark.parametrize(

@@ -23,15 +23,19 @@ CONVOLUTION = Dispatcher(
     op="convolution",
     backends=[short.BACKEND, hopper.BACKEND, portable.BACKEND, TORCH],
     if_empty=lambda problem: TORCH if 0 in (*problem.x.spec.shape, problem.out_channels) else None,
-    trial_error=lambda backend, device: trial_error(lambda x, options: run(x, options, backend), device),
+    trial_error=lambda backend, device: trial_error(functools.partial(_run_in_tf32, backend), device),
 )
 
 Runner = Callable[[Sequence[Any]], list[Tensor]]
 
 
-def run(tensors: Sequence[Any], options: ConvOptions, backend: str | Backend) -> list[Tensor]:
+def run(tensors: Sequence[Any], options: ConvOptions, backend: str) -> list[Tensor]:
     tf32 = tensors[0].dtype == torch.float32 and _allows_tf32()
     return find_runner(tensors, options, tf32, backend)(tensors)
+
+
+def _run_in_tf32(backend: Backend, tensors: Sequence[Any], options: ConvOptions) -> list[Tensor]:
+    return find_runner(tensors, options, tensors[0].dtype == torch.float32, backend)(tensors)
 
 
 def _allows_tf32() -> bool:

@@ -49,5 +49,5 @@ def make_packing(
         inputs_first=problem.options.transposed and not (problem.tf32 and problem.in_channels > 1),
         scales_offset=scales,
         copy_offset=copy,
-        size=copy + problem.batch * length * row_bytes,
+        size=copy + round_up(problem.batch * length * row_bytes, SCRATCH_ALIGNMENT),
     )

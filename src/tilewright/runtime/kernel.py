@@ -63,7 +63,7 @@ class Kernel:
 class Launch(NamedTuple):
     kernel: Kernel
     programs: int
-    """The size of the grid, which has one axis: only the first can pass 65,535."""
+    """The grid's size. It has one axis: only the first can pass 65,535, and MXFP4's upcast needs that."""
     args: tuple[Any, ...]
 
 

@@ -111,7 +111,7 @@ def conv_weights(
             if NORMED:
                 block = tl.where(exists, block * (tl.load(scales + i, own < size) if SWAPS else scale), 0.0)
             if TF32:
-                block = round_to_tf32(block)
+                block = nudge_for_tf32(block)
             target = packed + (tap * tl.num_programs(0) + tl.program_id(0)) * padded + column
             tl.store(target, block, (column < padded) & (tap < taps))
 
@@ -128,8 +128,8 @@ def interleave(column: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """Tensor cores truncate, which would shrink every product. So this adds half of TF32's last place."""
+def nudge_for_tf32(x: tl.tensor) -> tl.tensor:
+    """Adds half of TF32's last place, so that the tensor cores, which truncate an operand, round it."""
     power_of_two = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
     return x + power_of_two * 2**-11
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.conv.common.pack import Unpacked, normalise, round_to_tf32
+from tilewright.conv.common.pack import Unpacked, normalise, nudge_for_tf32
 from tilewright.conv.common.work import ConvWork, packed_matrix, split, tile_at
 from tilewright.epilogues.store import EpilogueArguments, finish_tile
 from tilewright.primitives.matrices import Matrix, pointers
@@ -51,11 +51,11 @@ def conv_portable(
         else:
             b = tl.load(pointers(weight.rows, own, c[:, None]))
             squares += b.to(tl.float32) * b.to(tl.float32)
-            b = round_to_tf32(b) if PRECISION == "tf32" else b
+            b = nudge_for_tf32(b) if PRECISION == "tf32" else b
         if WIDEN:
             a, b = a.to(tl.float32), b.to(tl.float32)
         if PRECISION == "tf32":
-            a = round_to_tf32(a)
+            a = nudge_for_tf32(a)
         acc = tl.dot(a, b, acc, input_precision=PRECISION)
     if not PACKED:
         acc = normalise(weight, acc, own, tl.sum(squares, 0, keep_dims=True))

@@ -41,7 +41,9 @@ def _overlap_add(call: ConvCall, plan: ConvPortablePlan) -> Launch:
         length=problem.length,
         in_channels=problem.in_channels,
         left=options.left,
-        row_tiles=cdiv(options.left + problem.out_length, options.stride * (plan.block_m - 1)),
+        row_tiles=cdiv(
+            options.left % options.stride + problem.out_length, options.stride * (plan.block_m - 1)
+        ),
         column_tiles=problem.out_channels * problem.taps // plan.block_n,
     )
     weight = Buffer(problem.weight.position, problem.dtype, problem.weight.spec.aligned)

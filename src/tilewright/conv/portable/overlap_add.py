@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.conv.common.pack import round_to_tf32
+from tilewright.conv.common.pack import nudge_for_tf32
 from tilewright.conv.common.work import split
 from tilewright.epilogues.store import EpilogueArguments, finish_tile
 from tilewright.primitives.matrices import Matrix, pointers
@@ -49,7 +49,8 @@ def conv_overlap_add(
     pdl_launch_dependents(PDL)
     index, column_tile = split(tl.program_id(0), work.column_tiles)
     batch, row_tile = split(index, work.row_tiles)
-    first, column = row_tile * (BLOCK_M - 1) - 1, column_tile * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    first = work.left.to(tl.int32) // STRIDE - 1 + row_tile * (BLOCK_M - 1)
+    column = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     t, acc = first + tl.arange(0, BLOCK_M)[None, :], tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     pdl_wait(PDL)
     for k_tile in range(work.in_channels.to(tl.int32) // BLOCK_K):
@@ -61,7 +62,7 @@ def conv_overlap_add(
         if WIDEN:
             a, b = a.to(tl.float32), b.to(tl.float32)
         if PRECISION == "tf32":
-            a, b = round_to_tf32(a), round_to_tf32(b)
+            a, b = nudge_for_tf32(a), nudge_for_tf32(b)
         acc = tl.dot(a, b, acc, input_precision=PRECISION)
     CHANNELS: tl.constexpr = BLOCK_N // (2 * STRIDE)
     halves = acc.reshape(CHANNELS, 2, STRIDE, BLOCK_M).permute(3, 2, 0, 1)

@@ -67,10 +67,15 @@ class MoeCall(NamedTuple):
             ),
         )
 
-    def sort(self, pdl: bool) -> Launch:
-        few = self.problem.pairs <= FEW_PAIRS
-        kernel = Kernel(moe_sort, pdl, num_warps=8 if few else 32)
-        return kernel(self.problem.experts, self.routing(), BLOCK=FEW_PAIRS if few else SORT_BLOCK, PDL=pdl)
+    def sorts(self, pdl: bool, runs: bool = True) -> list[Launch]:
+        """The sort for a few pairs and that for many. At most one has programs, but both get compiled."""
+        experts, few = self.problem.experts * runs, self.problem.pairs <= FEW_PAIRS
+        return [
+            Kernel(moe_sort, pdl, num_warps=8)(experts * few, self.routing(), BLOCK=FEW_PAIRS, PDL=pdl),
+            Kernel(moe_sort, pdl, num_warps=32)(
+                experts * (not few), self.routing(), BLOCK=SORT_BLOCK, PDL=pdl
+            ),
+        ]
 
     def combine(self, source: RowBuffer, pdl: bool) -> Launch:
         problem = self.problem

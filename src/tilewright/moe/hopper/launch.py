@@ -32,19 +32,19 @@ def list_launches(problem: MoeProblem, plan: MoeHopperPlan) -> list[Launch]:
         call.inner(outer.data.dtype),
         1 + problem.tokens * cdiv(plan.layout.outer_pitch, ROW_BLOCK),
     )
-    gathered = call.routing(), tables, operand_arguments(problem.x), x
+
+    def gather(programs: int, PLACES: int) -> Launch:
+        """Both forms are compiled, so that a new batch size compiles only if it takes other tiles."""
+        order = {"SLICE": plan.gate_up[0].tile.slice, "FORMAT": first.weight.format}
+        args = call.routing(), tables, operand_arguments(problem.x), x
+        return GATHER(programs, *args, **order, BLOCK=ROW_BLOCK, PLACES=PLACES)
+
     for_down = NextOrder(**constants(SLICE=plan.down[0].tile.slice, FORMAT=second.weight.format))
     in_order = NextOrder(**constants(SLICE=0, FORMAT=PLAIN))
     return [
-        *([call.sort(pdl=True)] if plan.sorts else []),
-        GATHER(
-            programs,
-            *gathered,
-            BLOCK=ROW_BLOCK,
-            SLICE=plan.gate_up[0].tile.slice,
-            FORMAT=first.weight.format,
-            PLACES=0 if plan.sorts else FEW_PLACES,
-        ),
+        *call.sorts(pdl=True, runs=plan.sorts),
+        gather(programs * plan.sorts, PLACES=0),
+        gather(programs * (not plan.sorts), PLACES=FEW_PLACES),
         *(_product(call, first, *own, x, inner, for_down) for own in zip(plan.gate_up, tables, strict=True)),
         *(
             _product(call, second, *own, inner, outer, in_order)

@@ -38,4 +38,4 @@ def list_launches(problem: MoeProblem, plan: MoePortablePlan) -> list[Launch]:
         )
     ]
     tables = Kernel(moe_tables, num_warps=4)(1, routing, (table,))
-    return [call.sort(pdl=False), tables, *products, call.combine(call.outer(dtype), pdl=False)]
+    return [*call.sorts(pdl=False), tables, *products, call.combine(call.outer(dtype), pdl=False)]

@@ -11,6 +11,8 @@ from tilewright.runtime.dispatch import Backend
 
 VECTOR, LANES = 4, 128
 ROUNDS = (9, 4, 2)
+OVERRUN = 2048
+"""The samples past a sequence's end for which either kernel may compute an offset."""
 LANES_WANTED = 100
 """On each multiprocessor. Longer segments repeat less work at their ends, but leave fewer lanes."""
 
@@ -29,7 +31,7 @@ def decline(problem: AntiAliasedProblem, device: Device) -> str | None:
     x = problem.inputs.x
     if x.dtype == torch.float64:
         return "has no float64 arithmetic"
-    if x.shape[1] * (x.shape[2] + 2048) >= 2**31:
+    if x.shape[1] * (x.shape[2] + OVERRUN) >= 2**31:
         return "needs fewer than 2**31 elements in a sequence"
     return device.why_no_portable_kernels()
 
