@@ -36,3 +36,9 @@ def test_hoppers_pipeline_fits_and_has_room_to_advance(inputs, outputs, taps):
     stage_bytes = 2 * plan.block_k * (plan.tile.block_m + sum(plan.tile.widths))
     assert plan.stages >= 2  # a stage is freed only once the next has arrived
     assert plan.tile.resident * plan.stages * stage_bytes < HOPPER_SHARED_BYTES
+
+
+@pytest.mark.parametrize(("length", "backend"), [(8192, "short"), (441_000, "hopper")])
+def test_a_last_layer_is_short_only_for_a_chunk_though_it_has_few_outputs(length, backend):
+    x = torch.empty(96, length, dtype=torch.bfloat16, device="meta")
+    assert CONVOLUTION.select(describe(x, x.new_empty(1, 96, 7)), H100).backend.name == backend

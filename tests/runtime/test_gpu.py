@@ -39,7 +39,7 @@ def test_under_a_green_context_a_call_is_in_order_and_inside_the_partition():
 @pytest.mark.hopper
 @pytest.mark.parametrize("op", [prefill, linear, convolution])
 def test_an_untried_triton_gets_a_trial_and_its_own_launcher(op, monkeypatch, caplog):
-    call, tensors = op("auto")
+    call, tensors = op("hopper" if op is convolution else "auto")  # an input this short would get no trial
     want = call(**tensors)
     monkeypatch.setattr(device.Device, "is_among", lambda self, proven: proven is None)
     monkeypatch.setattr(trial, "verdicts", {})

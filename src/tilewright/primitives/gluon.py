@@ -73,6 +73,18 @@ def late_zero() -> gl.tensor:
 
 
 @gluon.jit
+def end_basic_block() -> None:
+    """Keeps earlier loads early. Within one basic block, ptxas would sink a prefetch to the block's end.
+
+    This branches around a fence, always, since a grid's second size is 1.
+    """
+    SKIP: gl.constexpr = (
+        "{ .reg .pred p; mov.b32 $0, %nctaid.y; setp.eq.b32 p, $0, 1; @p bra.uni END; fence.sc.gpu; END: }"
+    )
+    gl.inline_asm_elementwise(SKIP, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def from_lane(x: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
     """Broadcasts one lane's int32 to its whole warp. ptxas then knows it to be uniform."""
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"

@@ -13,6 +13,7 @@ from tilewright.conv.portable.plan import ConvPortablePlan
 from tilewright.conv.problem import ConvProblem
 from tilewright.runtime.device import Device
 from tilewright.runtime.dispatch import Backend
+from tilewright.runtime.tensors import round_up
 
 MOST_OUTPUTS, MOST_PRODUCTS = 1 << 20, 1 << 29
 TILE, DEPTH_BYTES, STAGES = (64, 32), 256, 4
@@ -21,12 +22,14 @@ OVERLAP_ADD_TILE = (32, 64)
 
 
 def decline(problem: ConvProblem, device: Device) -> str | None:
-    outputs = math.prod(problem.out_shape)
+    """Outputs count with their padding, since a decoder's last layer fills one column of each tile."""
+    width = problem.out_channels if problem.in_channels == 1 else round_up(problem.out_channels, TILE[1])
+    outputs = problem.batch * problem.out_length * problem.options.groups * width
     if (
         outputs > MOST_OUTPUTS
         or outputs * problem.in_channels * problem.taps > MOST_PRODUCTS * problem.phases
     ):
-        return f"needs at most {MOST_OUTPUTS} outputs and {MOST_PRODUCTS} multiplications"
+        return f"needs at most {MOST_OUTPUTS} outputs and {MOST_PRODUCTS} multiplications, padding included"
     return portable.decline(problem, device)
 
 

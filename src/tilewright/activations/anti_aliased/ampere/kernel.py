@@ -2,6 +2,7 @@
 
 Channels are the rows of each product, and time is its columns. A step takes a *block* of 8 inputs, and with
 the block before it makes 16 upsampled samples. With the 16 before them, those finish a block of outputs.
+The few outputs that read the activation's replicated edges fit no band, so they have their own programs.
 """
 
 from typing import NamedTuple
@@ -11,26 +12,36 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.activations.anti_aliased import problem
 from tilewright.activations.anti_aliased.snake import load_parameters, snake
-from tilewright.primitives.gluon import widened
+from tilewright.primitives.gluon import end_basic_block
 from tilewright.primitives.pdl import pdl_launch_dependents, pdl_wait
 from tilewright.primitives.warp_matrices import MATRIX, RIGHT, WARPS, beside, dot, filled, indices, renamed
 
 TAPS = gl.constexpr(problem.TAPS)
+EDGE, EDGE_CHANNELS = gl.constexpr(3), gl.constexpr(64)
+"""The outputs at each end whose filter reaches past it, and the channels of a program that computes one."""
 
 
-class WarpGrid(NamedTuple):
-    """Each warp takes a segment of time for 8 vectors of channels. Channels vary fastest."""
+class WalkGrid(NamedTuple):
+    """A *walk* takes a vector of channels along a segment of time. A warp has 8, and vectors vary fastest."""
 
     length: gl.int64
     vectors: gl.int64
     """The channels, in vectors."""
+    edge_programs: gl.int64
     programs: gl.int64
-    """Those of one sequence."""
+    """Those of one sequence, where the edges' come first."""
     steps: gl.int64
-    """A warp's steps, of which the first finishes no outputs."""
+    """A walk's steps, of which the first finishes no outputs."""
     VECTOR: gl.constexpr
     UNROLL: gl.constexpr
     """The steps whose inputs are loaded together, while the ones before them run."""
+
+
+class Activation(NamedTuple):
+    up: gl.tensor
+    down: gl.tensor
+    parameters: gl.tuple
+    LOGSCALE: gl.constexpr
 
 
 @gluon.jit
@@ -40,56 +51,91 @@ def snake_anti_aliased_mma(
     down: gl.tensor,
     parameters: gl.tuple,
     y: gl.tensor,
-    grid: WarpGrid,
+    grid: WalkGrid,
     LOGSCALE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """x and y are channels-last. The loop stays rolled, since a warp would wait for each new instruction."""
-    ROWS: gl.constexpr = 8 * grid.VECTOR
+    """x and y are channels-last. A program takes 32 walks, or one output at an edge."""
     pdl_launch_dependents(PDL)
-    length, vectors = grid.length.to(gl.int32), grid.vectors.to(gl.int32)
-    time, vector, element = block_indices(grid)
-    sequence, pitch = gl.program_id(0) // grid.programs.to(gl.int32), vectors * grid.VECTOR
-    start = sequence * grid.length * pitch + (gl.minimum(vector, vectors - 1) * grid.VECTOR + element)
-    warp, row, _ = indices(filled(0, ROWS, 16))
-    channel = gl.minimum(place_of(grid, warp)[1] + row % 8, vectors - 1) * grid.VECTOR + row // 8
-    earliest, latest = place_of(grid, 0)[0], place_of(grid, WARPS - 1)[0]
+    programs, edge_programs = grid.programs.to(gl.uint32), grid.edge_programs.to(gl.uint32)
+    sequence, index = gl.program_id(0).to(gl.uint32) // programs, gl.program_id(0).to(gl.uint32) % programs
+    start = sequence * grid.length * grid.vectors * grid.VECTOR
+    activation = Activation(up, down, parameters, LOGSCALE)
     pdl_wait(PDL)
+    if index < edge_programs:
+        finish_edge(x + start, y + start, activation, grid, index.to(gl.int32))
+    else:
+        walk(x + start, y + start, activation, grid, index - edge_programs)
 
-    place, last = time * pitch, (length - 1) * pitch
-    previous = as_rows(load_blocks(x + start, gl.maximum(place - 8 * pitch, 0), last, pitch, 1)[0])
-    upcoming = load_blocks(x + start, place, last, pitch, grid.UNROLL)
-    inside, starts, ends = upsampling(up, -5, 10), downsampling(down, 0), downsampling(down, 16)
-    alpha, gain = load_parameters(parameters, channel, LOGSCALE)
+
+@gluon.jit
+def walk(x: gl.tensor, y: gl.tensor, activation: Activation, grid: WalkGrid, index: gl.tensor) -> None:
+    """The loop stays rolled, since a warp would wait for each instruction that it runs only once."""
+    ROWS: gl.constexpr = 8 * grid.VECTOR
+    length, pitch = grid.length.to(gl.int32), grid.vectors.to(gl.int32) * grid.VECTOR
+    warp, time, own, element = block_indices(grid)
+    first, channel = start_of(grid, index, warp, own)
+    source, place, last = x + element, (first + time) * pitch + channel, (length - 1) * pitch + channel
+    lowest, end = gl.maximum(first, EDGE) * pitch, (length - EDGE) * pitch
+    previous = as_rows(load_blocks(source, gl.maximum(place - 8 * pitch, channel), last, pitch, 1)[0])
+    upcoming = load_blocks(source, place, last, pitch, grid.UNROLL)
+    doubles = upsampling(activation.up)
+    starts, ends = downsampling(activation.down, 0), downsampling(activation.down, 16)
+    warps, row, _ = indices(filled(0, ROWS, 16))
+    channels = start_of(grid, index, warps, row % 8)[1] + row // 8
+    alpha, gain = load_parameters(activation.parameters, channels, activation.LOGSCALE)
     sums = filled(0, ROWS, 8)
     for done in range(0, 8 * grid.steps.to(gl.int32), 8 * grid.UNROLL):
         blocks = [as_rows(block) for block in upcoming]
-        upcoming = load_blocks(x + start, place + (done + 8 * grid.UNROLL) * pitch, last, pitch, grid.UNROLL)
+        upcoming = load_blocks(source, place + (done + 8 * grid.UNROLL) * pitch, last, pitch, grid.UNROLL)
+        end_basic_block()
         for n in gl.static_range(grid.UNROLL):
-            offset, doubles = done + 8 * n, inside
-            if (earliest + offset == 0) | (latest + offset + 8 > length):
-                doubles = upsampling_at_edge(up, grid, offset)
             doubled = dot(beside(previous, blocks[n]), doubles, filled(0, ROWS, 16))
             high, low = in_two_parts(snake(doubled, alpha, gain, FAST_SINE=True), x.dtype.element_ty)
-            target, outputs = place + (offset - 8) * pitch, dot(high, ends, dot(low, ends, sums))
-            exists = (offset > 0) & (target <= last) & (vector < vectors)
-            gl.store(y + start + target, as_block(outputs, target), exists)
+            offset, outputs = place + (done + 8 * n - 8) * pitch, dot(high, ends, dot(low, ends, sums))
+            gl.store(y + element + offset, as_block(outputs, offset), (offset >= lowest) & (offset < end))
             previous, sums = blocks[n], dot(high, starts, dot(low, starts, filled(0, ROWS, 8)))
 
 
 @gluon.jit
-def place_of(grid: WarpGrid, warp: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """A warp's first sample and its first vector."""
-    index = (gl.program_id(0) % grid.programs.to(gl.int32) * WARPS + warp).to(gl.uint32)
-    across, samples = (grid.vectors.to(gl.uint32) + 7) // 8, 8 * (grid.steps.to(gl.int32) - 1)
-    return (index // across).to(gl.int32) * samples, (index % across).to(gl.int32) * 8
+def finish_edge(x: gl.tensor, y: gl.tensor, activation: Activation, grid: WalkGrid, index: gl.tensor) -> None:
+    """Computes one output for `EDGE_CHANNELS` channels by the definition, with a row for each tap."""
+    layout: gl.constexpr = gl.BlockedLayout([8, 1], [2, 16], [1, WARPS], [1, 0])
+    length, pitch = grid.length.to(gl.int32), grid.vectors.to(gl.int32) * grid.VECTOR
+    block, which = index // (2 * EDGE), index % (2 * EDGE)
+    t = clamp(gl.where(which < EDGE, which, length + which - 2 * EDGE), length)
+    tap = gl.arange(0, 16, along(0, layout))[:, None]
+    channel = clamp(block * EDGE_CHANNELS + gl.arange(0, EDGE_CHANNELS, along(1, layout))[None, :], pitch)
+    sample = clamp(2 * t - 5 + gl.minimum(tap, TAPS - 1), 2 * length)
+    doubled = gl.zeros([16, EDGE_CHANNELS], gl.float32, layout)
+    for n in gl.static_range(TAPS // 2):
+        inputs = gl.load(x + (clamp((sample + 5) // 2 - n, length) * pitch + channel)).to(gl.float32)
+        doubled += 2 * gl.load(activation.up + 2 * n + (sample + 5) % 2).to(gl.float32) * inputs
+    alpha, gain = load_parameters(activation.parameters, channel, activation.LOGSCALE)
+    terms = snake(doubled, alpha, gain, FAST_SINE=True) * load_band(activation.down, tap)
+    gl.store(y + (t * pitch + channel), gl.sum(terms, 0)[None, :])
+
+
+@gluon.jit
+def clamp(index: gl.tensor, size: gl.tensor) -> gl.tensor:
+    return gl.minimum(gl.maximum(index, 0), size - 1)
+
+
+@gluon.jit
+def start_of(
+    grid: WalkGrid, index: gl.tensor, warp: gl.tensor, own: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """The first sample and the first channel of a warp's `own` walk."""
+    number, vectors = (index * WARPS + warp.to(gl.uint32)) * 8 + own.to(gl.uint32), grid.vectors.to(gl.uint32)
+    samples = 8 * (grid.steps.to(gl.int32) - 1)
+    return (number // vectors).to(gl.int32) * samples, (number % vectors).to(gl.int32) * grid.VECTOR
 
 
 @gluon.jit
 def load_blocks(
     source: gl.tensor, place: gl.tensor, last: gl.tensor, pitch: gl.tensor, COUNT: gl.constexpr
 ) -> gl.tuple:
-    """`place` and `last` are offsets of samples. The last one stands in for those after it."""
+    """`place` and `last` are offsets of vectors. The last sample stands in for those after it."""
     blocks: gl.tuple = ()
     for n in gl.static_range(COUNT):
         blocks += (gl.load(source + gl.minimum(place + 8 * n * pitch, last)),)
@@ -97,15 +143,15 @@ def load_blocks(
 
 
 @gluon.jit
-def block_indices(grid: WarpGrid) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The samples, vectors and elements of each warp's first block, as [warps, 8, 8, VECTOR]."""
+def block_indices(grid: WalkGrid) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """The indices along a block's axes: warps, samples, walks, and the elements of a vector."""
     layout: gl.constexpr = gl.BlockedLayout(
         [1, 2, 1, grid.VECTOR], [1, 4, 8, 1], [WARPS, 1, 1, 1], [3, 1, 2, 0]
     )
-    first, vector = place_of(grid, gl.arange(0, WARPS, along(0, layout))[:, None, None, None])
     return (
-        first + time_of(gl.arange(0, 8, along(1, layout)))[None, :, None, None],
-        vector + gl.arange(0, 8, along(2, layout))[None, None, :, None],
+        gl.arange(0, WARPS, along(0, layout))[:, None, None, None],
+        time_of(gl.arange(0, 8, along(1, layout)))[None, :, None, None],
+        gl.arange(0, 8, along(2, layout))[None, None, :, None],
         gl.arange(0, grid.VECTOR, along(3, layout))[None, None, None, :],
     )
 
@@ -136,22 +182,10 @@ def as_block(rows: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def upsampling(up: gl.tensor, first: gl.tensor, last: gl.tensor) -> gl.tensor:
-    """From the 16 inputs that start at `t - 8` to the 16 upsampled samples that start at `2 t - 5`.
-
-    The samples before `2 t + first` repeat that one, and so do those after `2 t + last`.
-    """
+def upsampling(up: gl.tensor) -> gl.tensor:
+    """From the 16 inputs that start at `t - 8` to the 16 upsampled samples that start at `2 t - 5`."""
     warp, row, column = indices(gl.zeros([WARPS, 16, 16], up.dtype.element_ty, RIGHT))
-    sample = gl.minimum(gl.maximum(column - 5 + 0 * warp, first), last)
-    return 2 * load_band(up, sample + 5 - 2 * (time_of(row) - 8))
-
-
-@gluon.jit
-def upsampling_at_edge(up: gl.tensor, grid: WarpGrid, offset: gl.tensor) -> gl.tensor:
-    """Wherever an output reads a sample past an edge, the 16 inputs still hold the edge's whole window."""
-    warp, _, _ = indices(gl.zeros([WARPS, 16, 16], up.dtype.element_ty, RIGHT))
-    t = place_of(grid, warp)[0] + offset
-    return upsampling(up, -2 * gl.minimum(t, 8), 2 * gl.minimum(grid.length.to(gl.int32) - t, 8) - 1)
+    return 2 * load_band(up, column - 2 * (time_of(row) - 8) + 0 * warp)
 
 
 @gluon.jit
@@ -168,6 +202,10 @@ def load_band(taps: gl.tensor, tap: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def in_two_parts(x: gl.tensor, DTYPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Two 16-bit operands whose sum is `x`, so that the result is rounded only once."""
+    """Two 16-bit operands whose sum is `x`, so that the result is rounded only once.
+
+    A product with minus the identity subtracts the first, which then need not be unpacked.
+    """
+    warp, row, column = indices(gl.zeros([WARPS, 16, 16], DTYPE, RIGHT))
     high = x.to(DTYPE)
-    return high, (x - widened(high)).to(DTYPE)
+    return high, dot(high, gl.where(row + 0 * warp == column, -1.0, 0.0).to(DTYPE), x).to(DTYPE)

@@ -10,9 +10,9 @@ from tilewright.runtime.device import PROVEN, Device, register_cap
 from tilewright.runtime.dispatch import Backend
 from tilewright.runtime.tensors import cdiv, round_up
 
-VECTOR, UNROLL = 4, 4
+VECTOR, UNROLL = 4, 2
 """The channels of a thread, of which a warp has eight times as many, and the steps that load together."""
-RESIDENT_WARPS, MOST_STEPS = 16, 32
+RESIDENT_WARPS, MOST_STEPS = 20, 32
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def decline(problem: AntiAliasedProblem, device: Device) -> str | None:
 def plan(problem: AntiAliasedProblem, device: Device) -> AntiAliasedAmperePlan:
     """Longer segments repeat less work, so they are the shortest that leave only one wave of warps."""
     batch, channels, length = problem.inputs.x.shape
-    blocks = batch * cdiv(channels, 8 * VECTOR) * cdiv(length, 8)
+    blocks = cdiv(batch * channels * length, 64 * VECTOR)
     steps = min(round_up(cdiv(blocks, RESIDENT_WARPS * device.multiprocessors) + 1, UNROLL), MOST_STEPS)
     return AntiAliasedAmperePlan(steps, register_cap(device, RESIDENT_WARPS), pdl=device.capability >= 90)
 

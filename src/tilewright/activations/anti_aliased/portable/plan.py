@@ -11,7 +11,7 @@ from tilewright.runtime.dispatch import Backend
 
 VECTOR, LANES = 4, 128
 ROUNDS = (9, 4, 2)
-OVERRUN = 2048
+OVERRUN = 1 << 14
 """The samples past a sequence's end for which either kernel may compute an offset."""
 LANES_WANTED = 100
 """On each multiprocessor. Longer segments repeat less work at their ends, but leave fewer lanes."""
