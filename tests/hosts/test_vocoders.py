@@ -53,15 +53,19 @@ def code2wav():
     return models.Qwen3OmniMoeCode2Wav(config)
 
 
-def mock_bigvgans_imports():
-    """Its package imports what it needs to plot and to make spectrograms."""
-    for name in ("librosa", "librosa.filters", "matplotlib", "matplotlib.pylab"):
-        sys.modules.setdefault(name, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None)))
+def import_bigvgan():
+    """Its package imports tools for plots and spectrograms. transformers must not find their mocks."""
+    names = {"librosa", "librosa.filters", "matplotlib", "matplotlib.pylab"} - sys.modules.keys()
+    sys.modules.update({x: mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(x, None)) for x in names})
+    try:
+        return pytest.importorskip("bigvgan")
+    finally:
+        for name in names:
+            del sys.modules[name]
 
 
 def bigvgan(**changes):
-    mock_bigvgans_imports()
-    package = pytest.importorskip("bigvgan")
+    package = import_bigvgan()
     config = {"num_mels": 4, "upsample_initial_channel": 16, "upsample_rates": [4, 2], "resblock": "1"}
     config |= {"upsample_kernel_sizes": [8, 4], "activation": "snakebeta", "snake_logscale": True}
     config |= {"resblock_kernel_sizes": [3, 5], "resblock_dilation_sizes": [[1, 3], [1]]}
@@ -170,8 +174,9 @@ def test_it_compiles_whole(build, make_input, frames, convolutions):
 @pytest.mark.parametrize("name", published.IN_BF16)
 @torch.no_grad()
 def test_at_its_published_size_it_is_as_close_to_float32_as_stock_bf16_is(name):
-    mock_bigvgans_imports()
     decoder = published.DECODERS[name]
+    if decoder.package == "bigvgan":
+        import_bigvgan()
     pytest.importorskip(decoder.package)
     torch.manual_seed(0)
     exact = published.build(decoder, DEVICE)

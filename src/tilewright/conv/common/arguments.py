@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from tilewright.conv.common.pack import Axis, Source, Unpacked, conv_input, conv_scales, conv_weights
+from tilewright.conv.common.pack import Axis, StockWeight, Unpacked, conv_input, conv_scales, conv_weights
 from tilewright.conv.common.work import ConvWork
 from tilewright.conv.packing import Packing
 from tilewright.conv.problem import ConvProblem
@@ -99,13 +99,13 @@ class ConvCall(NamedTuple):
             tl.constexpr(magnitude is not None),
         )
 
-    def _read_weight(self, function: Any, channels: int, pdl: bool) -> tuple[Source, Kernel]:
+    def _read_weight(self, function: Any, channels: int, pdl: bool) -> tuple[StockWeight, Kernel]:
         """Sizes a kernel whose programs each read all taps of so many channels."""
         problem, weight = self.problem, matrix(self.problem.weight)
         taps = min(1 << (problem.taps - 1).bit_length(), 16)
         block = min(1 << (channels - 1).bit_length(), 4096 // taps, 1024)
         weight = _scalars(problem.weight) if problem.taps % weight.VECTOR.value else weight
-        source = Source(
+        source = StockWeight(
             weight=weight,
             magnitude=problem.magnitude and _scalars(problem.magnitude),
             channels=problem.weight.spec.shape[1],

@@ -33,7 +33,7 @@ def normalise(weight: Unpacked, acc: tl.tensor, row: tl.tensor, squares: tl.tens
     return acc
 
 
-class Source(NamedTuple):
+class StockWeight(NamedTuple):
     """A weight in PyTorch's layout, which is read in blocks of `BLOCK` channels and `TAPS` taps."""
 
     weight: Matrix
@@ -47,7 +47,7 @@ class Source(NamedTuple):
 
 
 @triton.jit
-def scale_of(source: Source, i: tl.tensor, present: tl.tensor) -> tl.tensor:
+def scale_of(source: StockWeight, i: tl.tensor, present: tl.tensor) -> tl.tensor:
     """The factor by which weight norm scales `weight[i]`."""
     size, taps = source.channels.to(tl.int32), source.taps.to(tl.int32) * source.weight.VECTOR
     squares = tl.zeros([source.BLOCK, source.TAPS], tl.float32)
@@ -65,7 +65,7 @@ def scale_of(source: Source, i: tl.tensor, present: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def conv_scales(source: Source, scales: tl.tensor, PDL: tl.constexpr) -> None:
+def conv_scales(source: StockWeight, scales: tl.tensor, PDL: tl.constexpr) -> None:
     """Finds weight norm's factors, with a program for each, for a kernel that reads across the first axis."""
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
@@ -74,7 +74,7 @@ def conv_scales(source: Source, scales: tl.tensor, PDL: tl.constexpr) -> None:
 
 @triton.jit
 def conv_weights(
-    source: Source,
+    source: StockWeight,
     scales: tl.tensor,
     packed: tl.tensor,
     outer: Axis,

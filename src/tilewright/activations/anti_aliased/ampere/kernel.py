@@ -37,7 +37,7 @@ class WalkGrid(NamedTuple):
     """The steps whose inputs are loaded together, while the ones before them run."""
 
 
-class Activation(NamedTuple):
+class FilteredSnake(NamedTuple):
     up: gl.tensor
     down: gl.tensor
     parameters: gl.tuple
@@ -60,7 +60,7 @@ def snake_anti_aliased_mma(
     programs, edge_programs = grid.programs.to(gl.uint32), grid.edge_programs.to(gl.uint32)
     sequence, index = gl.program_id(0).to(gl.uint32) // programs, gl.program_id(0).to(gl.uint32) % programs
     start = sequence * grid.length * grid.vectors * grid.VECTOR
-    activation = Activation(up, down, parameters, LOGSCALE)
+    activation = FilteredSnake(up, down, parameters, LOGSCALE)
     pdl_wait(PDL)
     if index < edge_programs:
         finish_edge(x + start, y + start, activation, grid, index.to(gl.int32))
@@ -69,7 +69,7 @@ def snake_anti_aliased_mma(
 
 
 @gluon.jit
-def walk(x: gl.tensor, y: gl.tensor, activation: Activation, grid: WalkGrid, index: gl.tensor) -> None:
+def walk(x: gl.tensor, y: gl.tensor, activation: FilteredSnake, grid: WalkGrid, index: gl.tensor) -> None:
     """The loop stays rolled, since a warp would wait for each instruction that it runs only once."""
     ROWS: gl.constexpr = 8 * grid.VECTOR
     length, pitch = grid.length.to(gl.int32), grid.vectors.to(gl.int32) * grid.VECTOR
@@ -98,7 +98,9 @@ def walk(x: gl.tensor, y: gl.tensor, activation: Activation, grid: WalkGrid, ind
 
 
 @gluon.jit
-def finish_edge(x: gl.tensor, y: gl.tensor, activation: Activation, grid: WalkGrid, index: gl.tensor) -> None:
+def finish_edge(
+    x: gl.tensor, y: gl.tensor, activation: FilteredSnake, grid: WalkGrid, index: gl.tensor
+) -> None:
     """Computes one output for `EDGE_CHANNELS` channels by the definition, with a row for each tap."""
     layout: gl.constexpr = gl.BlockedLayout([8, 1], [2, 16], [1, WARPS], [1, 0])
     length, pitch = grid.length.to(gl.int32), grid.vectors.to(gl.int32) * grid.VECTOR
