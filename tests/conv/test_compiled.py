@@ -66,6 +66,15 @@ def test_a_short_pointwise_or_depthwise_layer_is_one_launch(arch):
         assert binary.shared_bytes <= SHARED_LIMITS[arch]
 
 
+@pytest.mark.parametrize("arch", [arch for arch in SHARED_LIMITS if arch.startswith("sm_")])
+@compiles
+def test_the_compiler_leaves_rounding_to_tf32_to_the_kernel(arch):
+    """If it rounded too, the half unit that `nudge_for_tf32` adds would become a bias."""
+    product = build(convolution(256, 1, dtype=torch.float32), arch, "short")[-1]
+    assert re.search(r"mma\S*tf32", product.assembly)
+    assert not re.search(r"cvt\S*tf32", product.assembly)
+
+
 @pytest.mark.parametrize("arch", SHARED_LIMITS)
 @compiles
 def test_a_short_upsampling_layer_is_one_launch(arch):
